@@ -1,0 +1,28 @@
+cmake_minimum_required(VERSION 3.25)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG" CACHE STRING "")
+project(treadle VERSION 0.1.0 LANGUAGES C CXX)
+
+option(TREADLE_BUILD_PYTHON "Build the Python module" ${PROJECT_IS_TOP_LEVEL})
+option(TREADLE_BUILD_TESTS "Build the emulated device and the C++ tests" OFF)
+option(TREADLE_LOGGING "Compile in logging and NVTX ranges" ON)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+include(cmake/dependencies.cmake)
+add_subdirectory(src)
+if(TREADLE_BUILD_PYTHON AND EXISTS ${PROJECT_SOURCE_DIR}/python/CMakeLists.txt)
+  add_subdirectory(python)
+endif()
+if(TREADLE_BUILD_TESTS AND EXISTS ${PROJECT_SOURCE_DIR}/tests/emulator/CMakeLists.txt)
+  add_subdirectory(tests/emulator)
+endif()

@@ -1,0 +1,78 @@
+// Software conversions for the 8-bit and 4-bit floating-point formats, on the host and the device.
+#pragma once
+
+#include "types.h"
+
+namespace treadle::kernels {
+
+template <class T>
+struct Minifloat;
+template <>
+struct Minifloat<Float8E4M3> {
+  static constexpr int kMantissaBits = 3, kBias = 7;
+  static constexpr uint32_t kLargestCode = 0x7e, kNanCode = 0x7f;
+};
+template <>
+struct Minifloat<Float8E5M2> {
+  static constexpr int kMantissaBits = 2, kBias = 15;
+  static constexpr uint32_t kLargestCode = 0x7b, kNanCode = 0x7f;
+};
+template <>
+struct Minifloat<Float4E2M1> {
+  static constexpr int kMantissaBits = 1, kBias = 1;
+  static constexpr uint32_t kLargestCode = 7, kNanCode = 7;  // It has no NaN; hardware gives the largest value too.
+};
+
+inline constexpr uint32_t kFloatInfinityBits = 0x7f800000, kFloatNanBits = 0x7fc00000;
+
+template <class T>
+TREADLE_HOST_DEVICE float decode_minifloat(T value) {
+  using Format = Minifloat<T>;
+  constexpr uint32_t kSign = 1U << (kBits<T> - 1);
+  const uint32_t code = value.bits & (kSign - 1);
+  // Shifted into place, the code is an fp32 number (subnormals included) with the wrong bias.
+  const float rebias = bit_cast<float>(uint32_t{254 - Format::kBias} << 23);
+  uint32_t bits = bit_cast<uint32_t>(bit_cast<float>(code << (23 - Format::kMantissaBits)) * rebias);
+  if (code > Format::kLargestCode) {
+    bits = kIsSame<T, Float8E5M2> && code == Format::kLargestCode + 1 ? kFloatInfinityBits : kFloatNanBits;
+  }
+  return bit_cast<float>(bits | (value.bits & kSign) << (32 - kBits<T>));
+}
+
+/// Rounds to nearest even and saturates.
+template <class T>
+TREADLE_HOST_DEVICE T encode_minifloat(float value) {
+  using Format = Minifloat<T>;
+  constexpr int kDropped = 23 - Format::kMantissaBits;
+  constexpr uint32_t kSmallestNormal = uint32_t{128 - Format::kBias} << 23;
+  const auto bits = bit_cast<uint32_t>(value);
+  const uint32_t magnitude = bits & 0x7fffffff;
+  if (magnitude > kFloatInfinityBits) return {static_cast<uint8_t>(Format::kNanCode)};
+  uint32_t code = 0;
+  if (magnitude < kSmallestNormal) {
+    // In this sum, one unit of the last place is one subnormal step, so the addition does the rounding.
+    constexpr uint32_t kShifter = kSmallestNormal + (kDropped << 23);
+    code = bit_cast<uint32_t>(bit_cast<float>(magnitude) + bit_cast<float>(kShifter)) - kShifter;
+  } else {
+    const uint32_t rounded = magnitude + (1U << (kDropped - 1)) - 1 + (magnitude >> kDropped & 1);
+    code = min((rounded - kSmallestNormal + (1U << 23)) >> kDropped, Format::kLargestCode);
+  }
+  return {static_cast<uint8_t>(code | bits >> 31 << (kBits<T> - 1))};
+}
+
+template <>
+TREADLE_HOST_DEVICE float decode_minifloat(Float8E8M0 value) {
+  if (value.bits == 0xff) return bit_cast<float>(kFloatNanBits);
+  return bit_cast<float>(value.bits == 0 ? 1U << 22 : uint32_t{value.bits} << 23);
+}
+
+/// E8M0 holds scales, so it rounds the magnitude up: what is divided by the result cannot overflow.
+template <>
+TREADLE_HOST_DEVICE Float8E8M0 encode_minifloat(float value) {
+  const uint32_t magnitude = bit_cast<uint32_t>(value) & 0x7fffffff;
+  if (magnitude > kFloatInfinityBits) return {0xff};
+  if (magnitude <= 1U << 22) return {0};
+  return {static_cast<uint8_t>(min((magnitude + 0x7fffff) >> 23, 0xfeU))};
+}
+
+}  // namespace treadle::kernels

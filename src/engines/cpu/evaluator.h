@@ -1,0 +1,36 @@
+// Evaluates an expression on the CPU, a run of points at a time.
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "graph/expression.h"
+#include "runtime/launch.h"
+
+namespace treadle::cpu {
+
+/// Converts `count` elements, `stride` apart from element `first` of `base`, to the widened type of `dtype`.
+void read_widened(Dtype dtype, const std::byte* base, int64_t first, int64_t stride, int64_t count, void* to);
+/// The reverse, rounding as a cast does.
+void write_narrowed(Dtype dtype, std::byte* base, int64_t first, int64_t stride, int64_t count, const void* from);
+
+/// One thread's registers for one expression. Values of every type are held in its widened type.
+class Evaluator {
+ public:
+  /// `capacity` is the longest run.
+  Evaluator(const Expression& expression, const Addresses& addresses, int64_t capacity);
+  ~Evaluator();
+
+  /// Evaluates `count` points from `start` along the last axis. `anchors[i]` points at `count` values of anchor i.
+  /// A row reduction covers exactly this run.
+  void run(std::span<const int64_t> start, int64_t count, std::span<const void* const> anchors = {});
+
+  /// The `count` values of result `index`, until the next run.
+  const void* yielded(int index) const;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace treadle::cpu

@@ -1,0 +1,41 @@
+// What an op's `decompose` works with.
+#pragma once
+
+#include "graph/builder.h"
+#include "graph/node_reader.h"
+
+namespace treadle {
+
+class TensorValues;
+
+class Lowering : public NodeReader {
+ public:
+  Lowering(const Graph& graph, const Node& node, Builder& builder, TensorValues& values)
+      : NodeReader(graph, node), builder_(builder), values_(values) {}
+
+  Builder& builder() { return builder_; }
+
+  /// An input in its own type. Reordered and vectorised layouts are already undone.
+  Value raw(std::string_view port, size_t position = 0);
+  /// An input in the node's compute type.
+  Value in(std::string_view port, size_t position = 0);
+  /// An input in memory, for an anchor. A ragged tensor comes with its dims and strides as declared.
+  View view(std::string_view port) { return builder_.stored(raw(port)); }
+  /// The offsets of a ragged input or output.
+  std::optional<View> ragged_offsets(std::string_view port);
+  /// A number in the compute type that stays out of generated source.
+  Value number(double value) { return builder_.parameter(value, compute_dtype()); }
+
+  /// Rounds and broadcasts the value to the output, if the node has it.
+  void out(std::string_view port, Value value);
+  /// Memory for an output that the op writes itself, before it returns.
+  View destination(std::string_view port);
+  /// For an output with one element for each block of `value`, which is constant within them.
+  void out_per_block(std::string_view port, Value value, Block block);
+
+ private:
+  Builder& builder_;
+  TensorValues& values_;
+};
+
+}  // namespace treadle

@@ -1,0 +1,2 @@
+// Every op, as its file defines it: extern const OpDef kName{...};
+TREADLE_OP(kPointwise)

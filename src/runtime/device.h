@@ -1,0 +1,42 @@
+// Devices, and what the planner needs to know of them.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+namespace treadle {
+
+inline constexpr int kCpuDevice = -1;
+inline constexpr int kCurrentDevice = -2;
+
+/// A device and the stream on it.
+struct Context {
+  int device = kCurrentDevice;
+  void* stream = nullptr;
+};
+
+/// What plans are made for. It need not be present.
+struct Target {
+  std::string name = "CPU";
+  int arch = 0;  ///< Compute capability times ten; 0 is the CPU.
+  int sm_count = 0;
+  int shared_bytes_per_block = 0;
+  int64_t l2_bytes = 0;
+
+  bool is_gpu() const { return arch != 0; }
+  bool is_hopper() const { return arch == 90; }
+};
+
+/// 0 where there is no driver.
+int gpu_count();
+/// An ordinal or kCpuDevice. Throws if there is no such device.
+int resolve_device(int device);
+const Target& target_of(int resolved_device);
+
+void* allocate(int resolved_device, size_t bytes);
+void deallocate(int resolved_device, void* address);
+/// Between the host and the device, either way. Returns when it is done.
+void copy_and_wait(Context context, void* to, const void* from, size_t bytes);
+void synchronize(Context context);
+
+}  // namespace treadle
