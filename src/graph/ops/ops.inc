@@ -1,2 +1,3 @@
 // Every op, as its file defines it: extern const OpDef kName{...};
 TREADLE_OP(kPointwise)
+TREADLE_OP(kMatmul)
