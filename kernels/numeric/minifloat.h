@@ -25,6 +25,10 @@ struct Minifloat<Float4E2M1> {
 
 inline constexpr uint32_t kFloatInfinityBits = 0x7f800000, kFloatNanBits = 0x7fc00000;
 
+// Device code cannot refer to the constants, so these pass copies.
+TREADLE_HOST_DEVICE float float_infinity() { return bit_cast<float>(uint32_t{kFloatInfinityBits}); }
+TREADLE_HOST_DEVICE float float_nan() { return bit_cast<float>(uint32_t{kFloatNanBits}); }
+
 template <class T>
 TREADLE_HOST_DEVICE float decode_minifloat(T value) {
   using Format = Minifloat<T>;
@@ -62,7 +66,7 @@ TREADLE_HOST_DEVICE T encode_minifloat(float value) {
 
 template <>
 TREADLE_HOST_DEVICE float decode_minifloat(Float8E8M0 value) {
-  if (value.bits == 0xff) return bit_cast<float>(kFloatNanBits);
+  if (value.bits == 0xff) return float_nan();
   return bit_cast<float>(value.bits == 0 ? 1U << 22 : uint32_t{value.bits} << 23);
 }
 

@@ -17,10 +17,18 @@ struct OperandAccess {
 
 using ChooseAccess = std::function<OperandAccess(const Operand&)>;
 
+/// Leaves an operand to GeneralIo.
+inline OperandAccess general_access(const Operand& /*operand*/) { return {"GeneralAccess::kElements"}; }
+
+/// "reducer::Sum<float>".
+std::string reducer_type(Reducer reducer, Dtype dtype);
+
 /// The source of `struct <name>`: the expression's rank, its operands' types and accesses, and `run(io)`.
-std::string fusion_source(std::string_view name, const Expression& expression, const ChooseAccess& choose_access);
+std::string fusion_source(std::string_view name, const Expression& expression,
+                          const ChooseAccess& choose_access = general_access);
 
 /// Appends the kernel's `Operands<name>` member.
-void append_operands(Arguments& arguments, const Expression& expression, const ChooseAccess& choose_access);
+void append_operands(Arguments& arguments, const Expression& expression,
+                     const ChooseAccess& choose_access = general_access);
 
 }  // namespace treadle

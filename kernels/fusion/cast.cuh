@@ -1,0 +1,142 @@
+// Conversions between all element types, as Term::Kind::kCast defines them.
+#pragma once
+
+#include "fusion/vec.cuh"
+#include "numeric/minifloat.h"
+#include "ptx/convert.cuh"
+#include "ptx/math.cuh"
+
+namespace treadle::kernels {
+
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 890
+inline constexpr bool kHasFp8Instructions = false;
+#else
+inline constexpr bool kHasFp8Instructions = true;
+#endif
+
+/// Whether one instruction converts two values of T.
+template <class T>
+inline constexpr bool kConvertsInPairs = kIsSame<T, Float16> || kIsSame<T, BFloat16> ||
+                                         (kHasFp8Instructions && (kIsSame<T, Float8E4M3> || kIsSame<T, Float8E5M2>));
+
+template <class T>
+inline constexpr int64_t kLargestInteger = kIsSame<T, uint8_t> ? 255 : int64_t(~uint64_t{0} >> (65 - kBits<T>));
+template <class T>
+inline constexpr int64_t kLowestInteger = kIsSame<T, uint8_t> ? 0 : -kLargestInteger<T> - 1;
+
+/// Exact.
+template <class T>
+TREADLE_DEVICE Widened<T> widen(T value) {
+  if constexpr (kIsWidened<T> || kIsSame<T, int8_t> || kIsSame<T, uint8_t>)
+    return value;
+  else if constexpr (kIsSame<T, Bit>)
+    return value.bits != 0;
+  else if constexpr (kIsSame<T, Int4>)
+    return (value.bits & 7) - (value.bits & 8);
+  else if constexpr (sizeof(T) == 2)
+    return ptx::to_float(value);
+  else if constexpr (kConvertsInPairs<T>)
+    return ptx::to_float(Float16{uint16_t(ptx::unpack_to_half2<T>(value.bits))});
+  else
+    return decode_minifloat(value);
+}
+
+/// An inexact result gets an odd last bit, so that rounding it to a narrower format is as good as rounding once.
+template <class T>
+TREADLE_DEVICE float round_to_odd(T value) {
+  if constexpr (kIsSame<T, float> || kIsSame<T, bool>) {
+    return value;
+  } else if constexpr (kIsSame<T, int32_t>) {
+    return round_to_odd(double(value));
+  } else if constexpr (kIsSame<T, int64_t>) {
+    const bool fits_double = value >> 53 == 0 || value >> 53 == -1;
+    return round_to_odd(double(fits_double || value % 2048 == 0 ? value : (value & ~int64_t{2047}) | 2048));
+  } else {
+    const float nearest = float(value);
+    if (nearest == value || value != value) return nearest;
+    const bool rounded_away = ptx::abs(double(nearest)) > ptx::abs(value);
+    return bit_cast<float>((bit_cast<uint32_t>(nearest) - rounded_away) | 1);
+  }
+}
+
+template <class To, class From>
+TREADLE_DEVICE To to_integer(From value) {
+  if constexpr (kIsSame<From, bool>) {
+    return to_integer<To>(int32_t{value});
+  } else if constexpr (kIsSame<From, float> && !kIsSame<To, int64_t>) {
+    return to_integer<To>(ptx::to_int32(value));
+  } else if constexpr (!kIsInteger<From>) {
+    return to_integer<To>(value != value ? int64_t{0} : ptx::to_int64(value));
+  } else if constexpr (kBits<To> >= kBits<From>) {
+    return value;
+  } else {
+    const From clamped = min(max(value, From(kLowestInteger<To>)), From(kLargestInteger<To>));
+    if constexpr (kIsSame<To, Int4>)
+      return {uint8_t(clamped & 15)};
+    else
+      return To(clamped);
+  }
+}
+
+template <class To, class From>
+TREADLE_DEVICE To convert(From value) {
+  if constexpr (kIsSame<To, From>) {
+    return value;
+  } else if constexpr (!kIsWidened<From>) {
+    return convert<To>(widen(value));
+  } else if constexpr (kIsComplex<To>) {
+    using Real = decltype(To::real);
+    if constexpr (kIsComplex<From>)
+      return {Real(value.real), Real(value.imag)};
+    else
+      return {Real(value), 0};
+  } else if constexpr (kIsComplex<From>) {
+    return convert<To>(value.real);
+  } else if constexpr (kIsSame<Widened<To>, bool>) {
+    return To{value != From{}};
+  } else if constexpr (kIsInteger<To>) {
+    return to_integer<To>(value);
+  } else if constexpr (kIsWidened<To>) {
+    return To(value);
+  } else if constexpr (kConvertsInPairs<To>) {
+    return {decltype(To::bits)(ptx::pack<To>(round_to_odd(value), 0))};
+  } else {
+    return encode_minifloat<To>(round_to_odd(value));
+  }
+}
+
+/// Values 2 * pair and 2 * pair + 1.
+template <class T, int N>
+TREADLE_DEVICE Vec<float, 2> widen_pair(const Vec<T, N>& from, int pair) {
+  if constexpr (kIsSame<T, BFloat16>) {
+    return {{bit_cast<float>(from.words[pair] << 16), bit_cast<float>(from.words[pair] & 0xffff0000)}};
+  } else {
+    uint32_t halves;
+    if constexpr (kIsSame<T, Float16>)
+      halves = from.words[pair];
+    else
+      halves = ptx::unpack_to_half2<T>(uint16_t(from.words[pair / 2] >> pair % 2 * 16));
+    return {{ptx::to_float(Float16{uint16_t(halves)}), ptx::to_float(Float16{uint16_t(halves >> 16)})}};
+  }
+}
+
+template <class To, class From, int N>
+TREADLE_DEVICE Vec<To, N> cast(const Vec<From, N>& from) {
+  Vec<To, N> result{};
+  if constexpr (kIsSame<To, From>) {
+    result = from;
+  } else if constexpr (kIsSame<To, float> && kConvertsInPairs<From> && N % 2 == 0) {
+#pragma unroll
+    for (int i = 0; i < N; i += 2) insert(result, i, widen_pair(from, i / 2));
+  } else if constexpr (kIsSame<From, float> && kConvertsInPairs<To> && N % 2 == 0) {
+#pragma unroll
+    for (int i = 0; i < N; i += 2) {
+      result.words[i / result.kPerWord] |= ptx::pack<To>(from[i], from[i + 1]) << i % result.kPerWord * kBits<To>;
+    }
+  } else {
+    result = make_vec<N>([&](int i) { return convert<To>(from[i]); });
+  }
+  return result;
+}
+
+}  // namespace treadle::kernels
