@@ -32,6 +32,8 @@ struct View {
   View split(int axis, const Dims& extents) const;
   /// The same elements in row-major order under other dims, if strides can express that.
   std::optional<View> reshape(const Dims& target) const;
+
+  bool operator==(const View&) const = default;
 };
 
 }  // namespace treadle
