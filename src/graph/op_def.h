@@ -1,6 +1,7 @@
 // An operation, written once. The front ends and the op reference are generated from its spellings.
 #pragma once
 
+#include <source_location>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -102,9 +103,11 @@ constexpr AttributeDef required(std::string_view name) {
 ///   "dropout: (probability, SEED, OFFSET) | (MASK, SCALE)". " with mode=ADD" after the signature fixes an attribute.
 ///   Signatures that share a name are overloads.
 /// C++: a call "rmsnorm(X, SCALE)", which also takes the attribute class; a setter "set_epsilon(EPSILON)", likewise
-/// with
-///   `&` and `with`. A setter that ends in a brace is C++ text, and may call the other setters. Ops that name the same
-///   class share it.
+///   with `&` and `with`. A setter that ends in a brace is C++ text without its return type and statement,
+///   "set_causal_mask(bool on) { if (on) set_right_bound(0); }". It may call the other setters and those of `node_`
+///   (include/treadle/node.hpp). Ops that name the same class share it.
+/// Both: "<attribute> as <form>" fills a list of integers from another form. `bounds` is (start, stop) pairs, which in
+///   Python are slices; `steps` is the steps of slices; `fractions` is (numerator, denominator) pairs or whole numbers.
 struct Spellings {
   std::vector<std::string_view> python;
   std::string_view cpp_class;
@@ -129,6 +132,9 @@ struct OpDef {
   /// Optional: a form that only tuned engines take. If it returns false, having added nothing, or they all decline,
   /// `decompose` is used.
   bool (*specialize)(Lowering& op) = nullptr;
+
+  /// The ops of one source file are a family, and share their generated files.
+  std::source_location location = std::source_location::current();
 };
 
 /// Listed in ops/ops.inc.
