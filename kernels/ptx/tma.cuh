@@ -7,8 +7,8 @@
 
 namespace treadle::kernels::ptx {
 
-// Coordinates are in elements, innermost first. They are always operands %0 to %4, so that the others keep their
-// numbers.
+// Coordinates are in elements, innermost first; that one must fall on a multiple of 16 bytes. They are always operands
+// %0 to %4, so that the others keep their numbers.
 #define TREADLE_AT(axis) "r"(at[axis < kRank ? axis : 0])
 #define TREADLE_RANK(rank, coordinates, instruction, before, after, ...)                                    \
   if constexpr (kRank == rank)                                                                              \
@@ -41,7 +41,8 @@ TREADLE_DEVICE void tma_load_multicast(uint32_t destination, const TensorMap& ma
                   ", [%7], %8, %9", "r"(destination), "r"(barrier), "h"(ranks), "l"(uint64_t(hint)));
 }
 
-// Elements beyond the tensor are dropped. No coordinate may be negative.
+// Elements beyond the tensor are dropped, but along the innermost axis only in units of 16 bytes: a row that ends
+// within one is overrun. No coordinate may be negative.
 template <int kRank>
 TREADLE_DEVICE void tma_store(const TensorMap& map, const int (&at)[kRank], uint32_t source,
                               CacheHint hint = CacheHint::kNormal) {

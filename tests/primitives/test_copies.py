@@ -57,12 +57,12 @@ def test_tma_loads_can_skip_rows(gpu):
 
 @pytest.mark.parametrize("columns", [24, 19])
 @pytest.mark.parametrize("rank", [1, 2, 5])
-def test_tma_stores_clip(gpu, rank, columns):
+def test_tma_stores_clip_rows_at_a_multiple_of_16_bytes(gpu, rank, columns):
     shape, box, at = (3, 2, 4, 5, columns)[-rank:], (2, 3, 2, 7, 32)[-rank:], (2, 0, 1, 1, 8)[-rank:]
     expected = np.zeros((*shape[:-1], 48), np.uint16)
     tensor, image = gpu.upload(expected), numbered(box)
     move_box(gpu, STORE, TensorMap(tensor, box, shape=shape), at, image)
-    written = expected[..., :columns][window(at, box)]
+    written = expected[..., :24][window(at, box)]
     written[...] = image[window([0] * rank, written.shape)]
     assert_array_equal(tensor.numpy(), expected)
 

@@ -70,7 +70,9 @@ Transfer box_transfer(model::Box box, Access access) {
   Transfer transfer{rows * row_bytes, kBoxAlignment, map.swizzle_bytes, {}, map.type, map.fills_with_nan};
 
   const int64_t first = std::max(box.at[0], 0);
-  const int64_t end = std::min<int64_t>(int64_t(box.at[0]) + map.box[0], map.extents[0]);
+  // Stores clip only whole chunks, so they overrun a row that ends within one.
+  const int64_t extent = kernels::round_up(map.extents[0], access == Access::kWrite ? kChunkBytes / element_bytes : 1);
+  const int64_t end = std::min(int64_t(box.at[0]) + map.box[0], extent);
   for (uint32_t row = 0; row < rows && first < end; ++row) {
     const std::optional<uint8_t*> start = locate_row(map, box.at, row);
     if (!start) continue;
@@ -143,9 +145,7 @@ template <class T>
 void add(uint8_t* global, const uint8_t* data, uint32_t bytes) {
   for (uint32_t i = 0; i < bytes; i += sizeof(T)) {
     const T x = model::get<T>(global + i), y = model::get<T>(data + i);
-    if constexpr (std::is_same_v<T, float>)
-      model::put(global + i, model::flush(model::flush(x) + model::flush(y)));
-    else if constexpr (std::is_integral_v<T>)
+    if constexpr (std::is_arithmetic_v<T>)
       model::put(global + i, x + y);
     else
       model::put(global + i,
