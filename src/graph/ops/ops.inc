@@ -1,3 +1,7 @@
 // Every op, as its file defines it: extern const OpDef kName{...};
 TREADLE_OP(kPointwise)
 TREADLE_OP(kMatmul)
+TREADLE_OP(kSdpa)
+TREADLE_OP(kSdpaFp8)
+TREADLE_OP(kSdpaBackward)
+TREADLE_OP(kAttentionScore)

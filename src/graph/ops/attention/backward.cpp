@@ -1,0 +1,123 @@
+// The backward attention op.
+#include <algorithm>
+
+#include "graph/derivative.h"
+#include "graph/ops/attention/common.h"
+
+namespace treadle {
+namespace sdpa {
+namespace {
+
+void infer(Inference& op) {
+  infer_common(op);
+  for (const char* port : {"O", "dO"}) op.require_dims(port, row_dims(op, op.dims("V").back()));
+  op.require_dims("Stats", row_dims(op, 1));
+  op.require_type("Stats", {DataType::FLOAT});
+  op.shape_like("dQ", "Q");
+  op.shape_like("dK", "K");
+  op.shape_like("dV", "V");
+  if (op.has("dBias")) {
+    if (!op.has("BIAS")) op.fail(Status::ATTRIBUTE_NOT_SET, "{} needs a bias", op.describe("dBias"));
+    op.shape_like("dBias", "BIAS");
+  }
+  if (op.has("DSINK_TOKEN")) {
+    if (!op.has("SINK_TOKEN")) op.fail(Status::ATTRIBUTE_NOT_SET, "{} needs a sink_token", op.describe("DSINK_TOKEN"));
+    require_float_output(op, "DSINK_TOKEN", op.dims("SINK_TOKEN"));
+  }
+  if (op.get_or<int64_t>("max_total_seq_len_q", 0) < 0) {
+    op.fail(Status::INVALID_VALUE, "max_total_seq_len_q is {}; it must be at least 0",
+            op.get<int64_t>("max_total_seq_len_q"));
+  }
+}
+
+std::optional<Expression> score_gradient(Lowering& op, const Dims& dims) {
+  if (!op.has("SCORE_MOD") && !op.has("SCORE_MOD_BPROP")) return std::nullopt;
+  const auto [product, score] = score_modification(op);
+  const bool is_given = op.has("SCORE_MOD_BPROP");
+  const Value outer = is_given ? op.raw("SCORE_MOD_BPROP_ARGUMENT") : op.builder().placeholder(dims, Dtype::kFloat32);
+  const Value inner = is_given ? op.raw("SCORE_MOD_BPROP") : outer * derivative(score, product);
+  return op.builder().function(dims, {product, outer}, {broadcast(cast(inner, Dtype::kFloat32), dims)});
+}
+
+TokenTensor temporary(Builder& builder, const Dims& dims) {
+  return {builder.allocate(Dtype::kFloat32, dims, row_major_strides(dims))};
+}
+
+/// Sums `parts` over the axes that the output lacks.
+void sum_into(Lowering& op, std::string_view port, const View& parts) {
+  const Dims dims = padded_to_rank(op.dims(port), 4);
+  op.out(port, reshape(sum(op.builder().load(parts), all_axes(4) & ~spanned_axes(dims)), op.dims(port)));
+}
+
+void decompose(Lowering& op) {
+  Builder& builder = op.builder();
+  const Dims dims = score_dims(op);
+  auto attention = std::make_shared<AttentionBackward>();
+  attention->q = token_input(op, "Q");
+  attention->k = token_input(op, "K");
+  attention->v = token_input(op, "V");
+  attention->o = token_input(op, "O");
+  attention->d_o = token_input(op, "dO");
+  attention->stats = token_input(op, "Stats");
+  lower_options(op, *attention, {product_of(op, {"ATTN_SCALE"}), product_of(op, {}), product_of(op, {})});
+  attention->score_gradient = score_gradient(op, dims);
+  attention->total_queries = dims[kBatchAxis] * dims[kTokenAxis];
+  if (attention->q.offsets && op.has("max_total_seq_len_q")) {
+    attention->total_queries = std::min(attention->total_queries, op.get<int64_t>("max_total_seq_len_q"));
+  }
+  attention->is_deterministic = op.flag("deterministic");
+  attention->d_q = token_output(op, "dQ");
+  attention->d_k = token_output(op, "dK");
+  attention->d_v = token_output(op, "dV");
+
+  const bool sums_bias = op.has("dBias") && op.dims("dBias") != dims;
+  if (op.has("dBias")) {
+    attention->d_score = sums_bias ? temporary(builder, dims) : token_output(op, "dBias");
+    builder.store(builder.constant(0, Dtype::kFloat32), attention->d_score->view);
+  }
+  if (op.has("DSINK_TOKEN")) attention->d_sink = temporary(builder, row_dims(op, 1));
+  builder.run(attention);
+  if (sums_bias) sum_into(op, "dBias", attention->d_score->view);
+  if (attention->d_sink) sum_into(op, "DSINK_TOKEN", attention->d_sink->view);
+}
+
+const std::string kPythonParameters =
+    "(q, k, v, o, dO, stats, attn_scale=None, bias=None, dBias=None, use_alibi_mask: alibi_mask=False, "
+    "use_padding_mask: padding_mask=False, seq_len_q=None, seq_len_kv=None, max_total_seq_len_q=None, "
+    "max_total_seq_len_kv=None, use_causal_mask: causal_mask=False, "
+    "use_causal_mask_bottom_right: causal_mask_bottom_right=False, sliding_window_length=None, "
+    "diagonal_alignment=TOP_LEFT, diagonal_band_left_bound: left_bound=None, "
+    "diagonal_band_right_bound: right_bound=None, "
+    "dropout: (dropout_probability, SEED, OFFSET) | (DROPOUT_MASK, DROPOUT_SCALE, DROPOUT_SCALE_INV)=None, "
+    "rng_dump=None, use_deterministic_algorithm: deterministic=False, ..., score_mod=None, score_mod_bprop=None, "
+    "sink_token=None, dSink_token=None, cu_seq_len_q=None, cu_seq_len_kv=None)";
+const std::string kPython = "sdpa_backward" + kPythonParameters;
+const std::string kOldPython = "scaled_dot_product_flash_attention_backward" + kPythonParameters;
+
+}  // namespace
+}  // namespace sdpa
+
+extern const OpDef kSdpaBackward{
+    .name = "sdpa_backward",
+    .summary =
+        "The gradients of sdpa, from its inputs, its O and Stats, and the same options. Without a score_mod_bprop, the "
+        "gradient of the score_mod is derived. See docs/attention.md.",
+    .inputs = sdpa::with_common_inputs({"Q", "K", "V", "O", "dO", "Stats", input("DROPOUT_SCALE_INV").optional(),
+                                        input("SCORE_MOD_BPROP").callback("attention_score"),
+                                        input("SCORE_MOD_BPROP_ARGUMENT").optional()}),
+    .attributes = sdpa::with_common_attributes({attribute<bool>("deterministic")}),
+    .outputs = {"dQ", "dK", "dV", output("dBias").given(), output("RNG_DUMP").given(), output("DSINK_TOKEN").given()},
+    .spellings = {.python = {sdpa::kPython, sdpa::kOldPython},
+                  .cpp_class = "SDPA_backward_attributes",
+                  .cpp_calls = {"sdpa_backward(Q, K, V, O, dO, Stats)",
+                                "scaled_dot_product_flash_attention_backward(Q, K, V, O, dO, Stats)"},
+                  .cpp_setters = sdpa::with_common_setters(
+                      {"set_dbias(dBias)", "set_dropout(DROPOUT_MASK, DROPOUT_SCALE, DROPOUT_SCALE_INV)",
+                       "set_score_mod_bprop(SCORE_MOD_BPROP)", "set_deterministic_algorithm(deterministic)",
+                       "set_dsink_token(DSINK_TOKEN)"})},
+    .check = sdpa::check_common,
+    .infer = sdpa::infer,
+    .decompose = sdpa::decompose,
+};
+
+}  // namespace treadle

@@ -1,0 +1,52 @@
+// What the attention ops share: their options, the checks on those, and the part of the anchor that they fill.
+#pragma once
+
+#include "graph/anchors/attention.h"
+#include "graph/inference.h"
+#include "graph/lowering.h"
+
+namespace treadle::sdpa {
+
+template <class T>
+std::vector<T> joined(std::vector<T> first, const std::vector<T>& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
+/// Each returns the op's own entries, followed by those that all attention ops have.
+std::vector<InputDef> with_common_inputs(std::vector<InputDef> own);
+std::vector<AttributeDef> with_common_attributes(std::vector<AttributeDef> own);
+std::vector<std::string_view> with_common_setters(std::vector<std::string_view> own);
+
+void check_common(const NodeReader& op);
+void infer_common(Inference& op);
+
+/// [batch, heads, queries, keys].
+Dims score_dims(const NodeReader& op);
+/// Q's dims, with `features` on the last axis.
+Dims row_dims(const NodeReader& op, int64_t features);
+/// For an output that is fp32 whatever the graph's default types are.
+void require_float_output(Inference& op, std::string_view port, const Dims& dims);
+
+TokenTensor token_input(Lowering& op, std::string_view port);
+TokenTensor token_output(Lowering& op, std::string_view port);
+std::optional<TokenTensor> optional_token_output(Lowering& op, std::string_view port);
+
+/// The product of those of these one-element inputs that the node has, in fp32.
+Value product_of(Lowering& op, std::initializer_list<std::string_view> ports);
+
+/// The values behind Attention::scalars that an op chooses.
+struct Scales {
+  Value score, kept, output;
+};
+
+/// Fills all of `attention` but Q, K and V.
+void lower_options(Lowering& op, Attention& attention, const Scales& scales);
+
+/// From the scaled product to the result of the op's score_mod, which is the same value if it has none.
+struct ScoreModification {
+  Value argument, result;
+};
+ScoreModification score_modification(Lowering& op);
+
+}  // namespace treadle::sdpa

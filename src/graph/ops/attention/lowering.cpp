@@ -1,0 +1,112 @@
+// From the options of an attention op to its anchor.
+#include <algorithm>
+#include <bit>
+#include <numbers>
+
+#include "graph/ops/attention/common.h"
+
+namespace treadle::sdpa {
+namespace {
+
+using kernels::attention::Band;
+
+Value scalar(Lowering& op, std::string_view port, Dtype dtype) { return reshape(cast(op.raw(port), dtype), {1}); }
+
+SequenceLengths lengths(Lowering& op, std::string_view plain, std::string_view cumulative, int64_t capacity) {
+  if (!op.has(plain) && !op.has(cumulative)) return {capacity};
+  const Value values = op.raw(op.has(plain) ? plain : cumulative);
+  return {capacity, op.builder().stored(cast(values, Dtype::kInt32)), !op.has(plain)};
+}
+
+Band band_of(const NodeReader& op) {
+  const auto bound = [&](std::string_view name) {
+    return static_cast<int>(std::min<int64_t>(op.get_or<int64_t>(name, Band::kUnbounded), Band::kUnbounded));
+  };
+  const int left = std::min(bound("left_bound"), bound("sliding_window_length"));
+  if (op.flag("causal_mask") || op.flag("causal_mask_bottom_right")) return {left, 0, !op.flag("causal_mask")};
+  const auto alignment = op.get_or("diagonal_alignment", DiagonalAlignment_t::TOP_LEFT);
+  return {left, bound("right_bound"), alignment == DiagonalAlignment_t::BOTTOM_RIGHT};
+}
+
+/// The slopes of the first 2^n heads fall geometrically to 2^-8. Those of the other heads lie between them.
+Value alibi(Builder& builder, const Dims& dims) {
+  const auto regular = static_cast<double>(std::bit_floor(static_cast<uint64_t>(dims[kHeadAxis])));
+  const Value count = builder.parameter(regular, Dtype::kFloat32);
+  const Value head = cast(builder.coordinate(dims, kHeadAxis), Dtype::kFloat32);
+  const Value steps = select(head < count, head + 1.0, head - count + 0.5);
+  const Value slope = exp(steps * builder.parameter(-8 * std::numbers::ln2 / regular, Dtype::kFloat32));
+  return slope * cast(builder.index({1, 1, dims[kTokenAxis], dims.back()}, {0, 0, -1, 1}), Dtype::kFloat32);
+}
+
+std::optional<Expression> score_function(Lowering& op, const Dims& dims) {
+  if (!op.has("SCORE_MOD") && !op.has("BIAS") && !op.flag("alibi_mask")) return std::nullopt;
+  auto [product, score] = score_modification(op);
+  if (op.has("BIAS")) score = score + cast(op.raw("BIAS"), Dtype::kFloat32);
+  if (op.flag("alibi_mask")) score = score + alibi(op.builder(), dims);
+  return op.builder().function(dims, {product}, {broadcast(score, dims)});
+}
+
+TokenTensor token_tensor(Lowering& op, std::string_view port, View view) {
+  return {std::move(view), op.ragged_offsets(port), op.tensor(port).ragged_multiplier};
+}
+
+}  // namespace
+
+TokenTensor token_input(Lowering& op, std::string_view port) {
+  TokenTensor tensor = token_tensor(op, port, op.view(port));
+  if (const std::string table = format("PAGE_TABLE_{}", port); op.has(table)) {
+    tensor.page_table = std::make_shared<TokenTensor>(token_input(op, table));
+  }
+  return tensor;
+}
+
+TokenTensor token_output(Lowering& op, std::string_view port) { return token_tensor(op, port, op.destination(port)); }
+
+std::optional<TokenTensor> optional_token_output(Lowering& op, std::string_view port) {
+  return op.has(port) ? std::optional(token_output(op, port)) : std::nullopt;
+}
+
+Value product_of(Lowering& op, std::initializer_list<std::string_view> ports) {
+  Value product = op.builder().constant(1, Dtype::kFloat32);
+  for (const std::string_view port : ports) {
+    if (op.has(port)) product = product * scalar(op, port, Dtype::kFloat32);
+  }
+  return product;
+}
+
+ScoreModification score_modification(Lowering& op) {
+  if (op.has("SCORE_MOD")) return {op.raw("SCORE_MOD_ARGUMENT"), cast(op.raw("SCORE_MOD"), Dtype::kFloat32)};
+  const Value product = op.builder().placeholder(score_dims(op), Dtype::kFloat32);
+  return {product, product};
+}
+
+void lower_options(Lowering& op, Attention& attention, const Scales& scales) {
+  Builder& builder = op.builder();
+  const Dims dims = score_dims(op);
+  attention.queries = lengths(op, "SEQ_LEN_Q", "CU_SEQ_LEN_Q", dims[kTokenAxis]);
+  attention.keys = lengths(op, "SEQ_LEN_KV", "CU_SEQ_LEN_KV", dims.back());
+  attention.band = band_of(op);
+  attention.score = score_function(op, dims);
+  if (op.has("SINK_TOKEN")) attention.sink = builder.stored(cast(op.raw("SINK_TOKEN"), Dtype::kFloat32));
+  if (op.has("DROPOUT_MASK")) {
+    attention.weight = builder.function(dims, {}, {broadcast(cast(op.raw("DROPOUT_MASK"), Dtype::kFloat32), dims)});
+  }
+
+  Value kept = scales.kept * product_of(op, {"DROPOUT_SCALE"});
+  Value seed = builder.constant(0, Dtype::kInt64);
+  Value offset = seed;
+  if (const double dropped = op.get_or("dropout_probability", 0.0); dropped > 0) {
+    attention.drop_probability = dropped;
+    attention.dropout_dump = optional_token_output(op, "RNG_DUMP");
+    kept = kept * builder.parameter(1 / (1 - dropped), Dtype::kFloat32);
+    seed = scalar(op, "SEED", Dtype::kInt64);
+    offset = scalar(op, "OFFSET", Dtype::kInt64);
+  } else if (op.has("RNG_DUMP")) {
+    op.out("RNG_DUMP", builder.constant(1, Dtype::kFloat32));
+  }
+  std::vector<Value> scalars{scales.score, kept, scales.output, seed, offset};
+  for (Value& value : scalars) value = broadcast(value, {1});
+  attention.scalars = builder.function({1}, {}, scalars);
+}
+
+}  // namespace treadle::sdpa
