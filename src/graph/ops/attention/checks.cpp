@@ -132,9 +132,9 @@ std::vector<std::string_view> with_common_setters(std::vector<std::string_view> 
        "set_sliding_window_length(left_bound)",
        "set_diagonal_band_right_bound(right_bound)",
        "set_causal_mask(bool value) { if (value) "
-       "set_diagonal_alignment(DiagonalAlignment_t::TOP_LEFT).set_diagonal_band_right_bound(0); return *this; }",
+       "set_diagonal_alignment(DiagonalAlignment_t::TOP_LEFT).set_diagonal_band_right_bound(0); }",
        "set_causal_mask_bottom_right(bool value) { if (value) "
-       "set_diagonal_alignment(DiagonalAlignment_t::BOTTOM_RIGHT).set_diagonal_band_right_bound(0); return *this; }",
+       "set_diagonal_alignment(DiagonalAlignment_t::BOTTOM_RIGHT).set_diagonal_band_right_bound(0); }",
        "set_dropout(dropout_probability, SEED, OFFSET)",
        "set_rng_dump(RNG_DUMP)",
        "set_score_mod(SCORE_MOD)",

@@ -101,7 +101,7 @@ extern const OpDef kSdpa{
                   .cpp_calls = {"sdpa(Q, K, V)", "scaled_dot_product_flash_attention(Q, K, V)"},
                   .cpp_setters = sdpa::with_common_setters(
                       {"set_generate_stats(generate_stats)",
-                       "set_is_inference(bool value) { return set_generate_stats(!value); }",
+                       "set_is_inference(bool value) { set_generate_stats(!value); }",
                        "set_dropout(DROPOUT_MASK, DROPOUT_SCALE)", "set_block_mask(BLOCK_MASK)", "set_logit_max(Max)",
                        "set_score_max(Max)", "set_score_sum_exp(Sum_exp)", "set_stats_use_log2(stats_use_log2)",
                        "set_paged_attention_k_table(PAGE_TABLE_K)", "set_paged_attention_v_table(PAGE_TABLE_V)",
