@@ -18,15 +18,15 @@
 namespace treadle::kernels {
 
 /// A place in an expression's box. One that is not `inside` touches no memory, and reads as zero bits.
-template <int kRank, class Coordinate = int>
+template <int kRank, class Coordinate = int, class Offset = int64_t>
 struct Point {
   Coordinate coordinates[max(kRank, 1)];
   bool inside;
 
-  TREADLE_DEVICE int64_t offset_in(const OperandArgument<kRank>& operand) const {
-    int64_t offset = 0;
+  TREADLE_DEVICE Offset offset_in(const OperandArgument<kRank>& operand) const {
+    Offset offset = 0;
 #pragma unroll
-    for (int axis = 0; axis < kRank; ++axis) offset += coordinates[axis] * operand.strides[axis];
+    for (int axis = 0; axis < kRank; ++axis) offset += coordinates[axis] * Offset(operand.strides[axis]);
     return offset;
   }
 

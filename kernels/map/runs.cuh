@@ -1,0 +1,210 @@
+// What all map kernels share: a thread evaluates a few runs, each of kWidth neighbours along the last axis.
+#pragma once
+
+#include "fusion/fusion.cuh"
+#include "map/params.h"
+#include "primitives/threads.cuh"
+
+namespace treadle::kernels::map {
+
+/// Operands that fit none of these have GeneralAccess::kElements.
+enum class Access {
+  kScalar,            ///< One element serves all of a thread's points.
+  kUniform,           ///< One element serves a run.
+  kVector,            ///< A run is one aligned vector.
+  kRepeatedVector,    ///< The same, and the thread's first run serves its others.
+  kRepeatedElements,  ///< The first run serves the others, but is no vector.
+  kTransposed,        ///< It comes through shared memory: see transpose.cuh.
+};
+
+template <class Offset>
+TREADLE_DEVICE Offset quotient(Offset dividend, const WideDivisor& divisor) {
+  using Unsigned = function::Wrapping<Offset>;
+  return (ptx::mul_high(Unsigned(dividend), Unsigned(divisor.multiplier)) + Unsigned(dividend)) >> divisor.shift;
+}
+
+/// Leaves the quotient in `index` and returns the remainder.
+template <class Offset>
+TREADLE_DEVICE Offset peel(Offset& index, const WideDivisor& divisor) {
+  const Offset whole = index;
+  index = quotient(whole, divisor);
+  return whole - index * Offset(divisor.value);
+}
+
+template <int kRank>
+struct Box {
+  WideDivisor extents[kRank];
+
+  /// Sets the coordinates on axes [kFirst, kEnd) from an index that counts their points in row-major order.
+  template <int kFirst = 0, int kEnd = kRank, class Offset>
+  TREADLE_DEVICE void locate(Point<kRank, Offset, Offset>& point, Offset index) const {
+#pragma unroll
+    for (int axis = kEnd - 1; axis > kFirst; --axis) point.coordinates[axis] = peel(index, extents[axis]);
+    point.coordinates[kFirst] = index;
+  }
+};
+
+/// A run that is not `inside` still has the coordinates of one that is, so that loads need no predicates.
+template <int kRank, class Offset, int kWidth_, int kRuns_>
+struct Runs {
+  using Place = Point<kRank, Offset, Offset>;
+  static constexpr int kWidth = kWidth_, kRuns = kRuns_, kCount = kWidth * kRuns;
+  static constexpr bool kStraddles = false;
+
+  Place first[kRuns];
+
+  TREADLE_DEVICE Place operator[](int i) const {
+    Place point = first[i / kWidth];
+    point.coordinates[kRank - 1] += i % kWidth;
+    return point;
+  }
+};
+
+/// Runs that may pass the end of a row, once, and go on at the start of the next.
+template <int kRank, class Offset, int kWidth, int kRuns>
+struct StraddlingRuns : Runs<kRank, Offset, kWidth, kRuns> {
+  using Place = Point<kRank, Offset, Offset>;
+  static constexpr bool kStraddles = true;
+
+  Place last[kRuns];
+
+  TREADLE_DEVICE bool is_in_last_row(int i) const {
+    return last[i / kWidth].coordinates[kRank - 1] >= kWidth - 1 - i % kWidth;
+  }
+
+  TREADLE_DEVICE Place operator[](int i) const {
+    Place from_end = last[i / kWidth];
+    from_end.coordinates[kRank - 1] -= kWidth - 1 - i % kWidth;
+    Place point = Runs<kRank, Offset, kWidth, kRuns>::operator[](i);
+#pragma unroll
+    for (int axis = 0; axis < kRank; ++axis) {
+      point.coordinates[axis] = is_in_last_row(i) ? from_end.coordinates[axis] : point.coordinates[axis];
+    }
+    return point;
+  }
+};
+
+/// For any state of a reducer.
+template <class T>
+TREADLE_DEVICE T shuffle_words_xor(const T& value, int distance) {
+  auto words = bit_cast<Vec<uint32_t, sizeof(T) / 4>>(value);
+#pragma unroll
+  for (int i = 0; i < words.kCount; ++i) words.values[i] = ptx::shuffle_xor(words.values[i], distance);
+  return bit_cast<T>(words);
+}
+
+/// A block of the step, if it has one, lies along the last axis in the runs of kBlockSize / kWidth neighbouring lanes.
+template <class Fusion, class Points, int kBlockSize = 0>
+struct RunIo : GeneralIo<Fusion, Points> {
+  using General = GeneralIo<Fusion, Points>;
+  using General::operands;
+  using General::points;
+  static constexpr int kWidth = Points::kWidth, kRuns = Points::kRuns, kCount = Points::kCount;
+  template <int kIndex, Access kAccess>
+  static constexpr bool kIs = kHasAccess<Fusion, kIndex, kAccess>;
+  template <int kIndex>
+  static constexpr bool kIsVector = kIs<kIndex, Access::kVector> || kIs<kIndex, Access::kRepeatedVector>;
+  template <int kIndex>
+  static constexpr bool kIsRepeated = kIs<kIndex, Access::kRepeatedVector> || kIs<kIndex, Access::kRepeatedElements>;
+
+  TREADLE_DEVICE RunIo(const Operands<Fusion>& operands, const Points& points) : General{operands, points} {}
+
+  template <int kIndex>
+  TREADLE_DEVICE auto read() const {
+    if constexpr (OperandAt<Fusion, kIndex>::kRole == Role::kValue || kIs<kIndex, Access::kScalar>) {
+      return splat(element<kIndex>(points.first[0]));
+    } else {
+      Vec<ElementAt<Fusion, kIndex>, kCount> values{};
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run) {
+        insert(values, run * kWidth, kIsRepeated<kIndex> && run > 0 ? slice<kWidth>(values, 0) : read_run<kIndex>(run));
+      }
+      return values;
+    }
+  }
+
+  template <int kIndex, class Values>
+  TREADLE_DEVICE void store(const Values& values) const {
+    constexpr int kDistinctRuns = kIs<kIndex, Access::kScalar> || kIsRepeated<kIndex> ? 1 : kRuns;
+    constexpr int kDistinctInRun = kIs<kIndex, Access::kScalar> || kIs<kIndex, Access::kUniform> ? 1 : kWidth;
+    const auto& operand = operands[kIndex];
+#pragma unroll
+    for (int run = 0; run < kDistinctRuns; ++run) {
+      if constexpr (kIsVector<kIndex>) {
+        const auto& first = points.first[run];
+        if (kIsRepeated<kIndex> ? first.writes(operand) : first.inside) {
+          store_vector(vector_address<kIndex>(run), 0, slice<kWidth>(values, run * kWidth));
+        }
+      } else {
+#pragma unroll
+        for (int i = 0; i < kDistinctInRun; ++i) {
+          store_at<kIndex>(operands, points[run * kWidth + i], values[run * kWidth + i]);
+        }
+      }
+    }
+  }
+
+  template <class Reducer, class Values>
+  TREADLE_DEVICE auto block_reduce(const Values& values) const {
+    Vec<typename Reducer::Value, kCount> results;
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      auto state = Reducer::of(slice<kWidth>(values, run * kWidth));
+#pragma unroll
+      for (int distance = 1; distance < kBlockSize / kWidth; distance *= 2) {
+        state = Reducer::combine(state, shuffle_words_xor(state, distance));
+      }
+      insert(results, run * kWidth, broadcast<kWidth>(splat(Reducer::result(state))));
+    }
+    return results;
+  }
+
+  template <int kIndex, class Values, class Offsets, class Mask>
+  TREADLE_DEVICE void block_scatter(const Values& values, const Offsets& offsets, const Mask& mask) const {
+    this->template scatter<kIndex>(values, offsets, make_vec<kCount>([&](int i) {
+                                     return i % kWidth == 0 && ptx::lane_index() % (kBlockSize / kWidth) == 0 &&
+                                            mask[i];
+                                   }));
+  }
+
+ private:
+  template <int kIndex, class Place>
+  TREADLE_DEVICE auto vector_offset(Place point) const {
+    const auto along_row = point.coordinates[Fusion::kRank - 1];  // Its stride is known to be 1.
+    point.coordinates[Fusion::kRank - 1] = 0;
+    return point.offset_in(operands[kIndex]) + along_row;
+  }
+
+  template <int kIndex>
+  TREADLE_DEVICE void* vector_address(int run) const {
+    using T = ElementAt<Fusion, kIndex>;
+    const auto offset = vector_offset<kIndex>(points.first[run]);
+    // In a stretch the distances from the first run are constants, which become part of the instructions.
+    const auto origin = kWidth == 1 && kRuns >= kStretchRuns ? vector_offset<kIndex>(points.first[0]) : 0;
+    return byte_of<T>(byte_of<T>(operands[kIndex].pointer(), origin), offset - origin);
+  }
+
+  template <int kIndex, class Place>
+  TREADLE_DEVICE auto element(Place point) const {
+    point.inside = true;
+    return read_at<kIndex>(operands, point);
+  }
+
+  template <int kIndex>
+  TREADLE_DEVICE Vec<ElementAt<Fusion, kIndex>, kWidth> read_run(int run) const {
+    const auto& first = points.first[run];
+    if constexpr (kIsVector<kIndex>) {
+      return load_vector<ElementAt<Fusion, kIndex>, kWidth>(vector_address<kIndex>(run), 0);
+    } else if constexpr (!kIs<kIndex, Access::kUniform>) {
+      return make_vec<kWidth>([&](int i) { return element<kIndex>(points[run * kWidth + i]); });
+    } else if constexpr (Points::kStraddles) {
+      const auto before = element<kIndex>(first);
+      const auto after = element<kIndex>(points.last[run]);
+      return make_vec<kWidth>([&](int i) { return points.is_in_last_row(run * kWidth + i) ? after : before; });
+    } else {
+      return broadcast<kWidth>(splat(element<kIndex>(first)));
+    }
+  }
+};
+
+}  // namespace treadle::kernels::map

@@ -1,0 +1,193 @@
+// Threads that share a reduction, and how they combine their states: by shuffles within a warp, through shared memory
+// within a block, and by asynchronous stores within a cluster. The order is fixed, so results repeat bit for bit.
+#pragma once
+
+#include "map/accumulators.cuh"
+
+namespace treadle::kernels::map {
+
+/// Any number of words, in the largest pieces that divide them.
+template <class T>
+struct SharedPieces {
+  static constexpr int kBytes = sizeof(T) % 16 == 0 ? 16 : sizeof(T) % 8 == 0 ? 8 : 4;
+  static constexpr int kCount = sizeof(T) / kBytes;
+
+  Piece<kBytes> pieces[kCount];
+
+  static TREADLE_DEVICE T load(uint32_t address) {
+    SharedPieces raw;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) raw.pieces[i] = ptx::load_shared<Piece<kBytes>>(address + i * kBytes);
+    return bit_cast<T>(raw);
+  }
+
+  /// Calls store(byte offset, piece).
+  template <class Store>
+  static TREADLE_DEVICE void for_each(const T& value, Store store) {
+    const auto raw = bit_cast<SharedPieces>(value);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) store(i * kBytes, raw.pieces[i]);
+  }
+};
+
+/// `members` x `columns` consecutive threads. Each of `columns` and the product is a power of two or whole warps.
+struct Team {
+  int members, columns;
+  int member, column;
+
+  TREADLE_DEVICE int threads() const { return members * columns; }
+};
+
+/// Every thread of the block, or of the cluster, makes the same calls. Successive calls use alternate buffers, so that
+/// one barrier is enough for each.
+class Exchange {
+ public:
+  TREADLE_DEVICE explicit Exchange(int buffer_bytes) : buffer_bytes_(buffer_bytes) {}
+
+  TREADLE_DEVICE void join_cluster() const {
+    if (ptx::thread_index() < 2) ptx::mbarrier_init(barrier(ptx::thread_index()), 1);
+    publish_barriers<2>();
+  }
+
+  /// Afterwards every member has the total of its column.
+  template <class Totals>
+  TREADLE_DEVICE void combine_in_block(const Team& team, Totals& totals) {
+    combine_in_warp(team, totals);
+    if (team.threads() <= kWarpThreads || team.members == 1) return;
+
+    const int own_lanes = min(team.columns, kWarpThreads);
+    const int warp = ptx::thread_index() / kWarpThreads;
+    const uint32_t slots = buffer(block_turn_++ % 2) + team.column % kWarpThreads * sizeof(Totals);
+    const int warp_bytes = own_lanes * sizeof(Totals);
+    if (ptx::lane_index() < own_lanes) {
+      SharedPieces<Totals>::for_each(
+          totals, [&](int at, auto piece) { ptx::store_shared(slots + warp * warp_bytes + at, piece); });
+    }
+    ptx::sync_block();
+    const int first_warp = (ptx::thread_index() - team.member * team.columns) / kWarpThreads;
+    const int warps_per_entry = ceil_div(team.columns, kWarpThreads);
+    const int entries = team.members * own_lanes / kWarpThreads;
+    totals = collect<Totals>(team, slots + first_warp * warp_bytes, warps_per_entry * warp_bytes, entries);
+  }
+
+  /// Follows combine_in_block, whose barrier keeps a fast block from overwriting what a slow one still reads. Each
+  /// block is one team of several warps.
+  template <class Totals>
+  TREADLE_DEVICE void combine_in_cluster(const Team& team, int blocks, Totals& totals) {
+    const uint32_t turn = cluster_turn_++;
+    const uint32_t arrived = barrier(turn % 2);
+    const uint32_t slots = buffer(2 + turn % 2) + team.column * sizeof(Totals);
+    const int block_bytes = team.columns * sizeof(Totals);
+    if (ptx::thread_index() == 0) ptx::mbarrier_arrive_expect_bytes(arrived, blocks * block_bytes);
+    if (team.member < blocks) {
+      const uint32_t slot = ptx::map_to_rank(slots + ptx::cluster_rank() * block_bytes, team.member);
+      const uint32_t there = ptx::map_to_rank(arrived, team.member);
+      SharedPieces<Totals>::for_each(totals,
+                                     [&](int at, auto piece) { ptx::store_cluster_async(slot + at, piece, there); });
+    }
+    ptx::mbarrier_wait(arrived, turn / 2 % 2);
+    totals = collect<Totals>(team, slots, block_bytes, blocks);
+  }
+
+ private:
+  template <class Totals>
+  static TREADLE_DEVICE void combine_in_warp(const Team& team, Totals& totals) {
+#pragma unroll
+    for (int distance = 1; distance < kWarpThreads; distance *= 2) {
+      if (distance >= team.columns && distance < team.threads()) totals.merge(shuffle_words_xor(totals, distance));
+    }
+  }
+
+  /// The members in each warp share the entries out, and then combine what they have.
+  template <class Totals>
+  static TREADLE_DEVICE Totals collect(const Team& team, uint32_t first, int entry_bytes, int entries) {
+    Totals totals = Totals::empty();
+    const int members_in_warp = max(kWarpThreads / team.columns, 1);
+#pragma unroll 1
+    for (int entry = team.member & (members_in_warp - 1); entry < entries; entry += members_in_warp) {
+      totals.merge(SharedPieces<Totals>::load(first + entry * entry_bytes));
+    }
+    combine_in_warp(team, totals);
+    return totals;
+  }
+
+  TREADLE_DEVICE uint32_t barrier(int index) const { return ptx::shared_base() + index * 8; }
+  TREADLE_DEVICE uint32_t buffer(int index) const { return ptx::shared_base() + exchange_offset(index, buffer_bytes_); }
+
+  int buffer_bytes_;
+  uint32_t block_turn_ = 0, cluster_turn_ = 0;
+};
+
+/// Where a thread stands in a kernel that reduces. The box has its kept axes together, and its reduced ones.
+template <class Config, int kRank>
+struct Seat {
+  using Offset = typename Config::Offset;
+  using Points = Runs<kRank, Offset, Config::kWidth, Config::kRuns>;
+  using Place = typename Points::Place;
+  static constexpr bool kRunsAreReduced = Config::kFastest == Fastest::kReduced;
+  static constexpr int kFirstKept = kRunsAreReduced ? 0 : kRank - Config::kKeptRank;
+  static constexpr int kFirstReduced = kRunsAreReduced ? Config::kKeptRank : 0;
+  /// Results that a thread works on at once.
+  static constexpr int kResults = kRunsAreReduced ? 1 : Config::kWidth;
+
+  const TeamShape& shape;
+  const Box<kRank>& box;
+  Team team;
+  int team_index;
+  Offset tile;  ///< The blocks that split one reduction have the same.
+  Offset split;
+
+  TREADLE_DEVICE Seat(const TeamShape& shape, const Box<kRank>& box) : shape(shape), box(box) {
+    Offset thread = ptx::thread_index();
+    const int in_team = peel(thread, shape.team_threads);
+    const int columns = kRunsAreReduced ? 1 : shape.columns;
+    team = {shape.members, columns, in_team / columns, in_team & (columns - 1)};
+    team_index = thread;
+    tile = ptx::block_index();
+    split = peel(tile, shape.splits);
+  }
+
+  TREADLE_DEVICE Place kept_place(Offset index, bool inside) const {
+    Place place{{}, inside};
+    box.template locate<kFirstKept, kFirstKept + Config::kKeptRank>(place,
+                                                                    min(index, Offset(shape.kept) - 1) * kResults);
+    return place;
+  }
+
+  /// Where the thread's results are, when each tile has its own.
+  TREADLE_DEVICE Place kept_place() const {
+    const Offset index = (tile * shape.teams + team_index) * team.columns + team.column;
+    return kept_place(index, index < Offset(shape.kept));
+  }
+
+  /// Moves a kept place along the reduced axes.
+  TREADLE_DEVICE Place advanced(Place place, Offset index) const {
+    place.inside &= index < Offset(shape.reduced);
+    box.template locate<kFirstReduced, kFirstReduced + kRank - Config::kKeptRank>(
+        place, min(index, Offset(shape.reduced) - 1) * (Config::kWidth / kResults));
+    return place;
+  }
+
+  /// Reduced indices that a team takes at once.
+  TREADLE_DEVICE Offset batch() const { return team.members * Config::kRuns; }
+
+  TREADLE_DEVICE Points points(const Place& kept, Offset batch_start) const {
+    Points result;
+#pragma unroll
+    for (int run = 0; run < Config::kRuns; ++run) {
+      if constexpr (kRunsAreReduced && Config::kWidth == 1 && Config::kRuns >= kStretchRuns) {
+        // A stretch that would pass the end moves back, and leaves out the points that it then shares with another.
+        const Offset wanted = batch_start + (team.member & -kWarpThreads) * Config::kRuns;
+        const Offset start = min(wanted, Offset(shape.reduced) - kWarpThreads * Config::kRuns);
+        result.first[run] = kept;
+        result.first[run].inside &= run * kWarpThreads >= wanted - start - ptx::lane_index();
+        box.template locate<kFirstReduced>(result.first[run], start + ptx::lane_index() + run * kWarpThreads);
+      } else {
+        result.first[run] = advanced(kept, batch_start + team.member + run * team.members);
+      }
+    }
+    return result;
+  }
+};
+
+}  // namespace treadle::kernels::map

@@ -1,0 +1,155 @@
+#include "engines/map/reduction.h"
+
+#include <algorithm>
+
+#include "engines/map/teams.h"
+#include "engines/map/terms.h"
+
+namespace treadle {
+namespace map {
+namespace {
+
+/// Regroups the body and the tail alike. The tail's views have the body's rank or less.
+TeamKernel arranged(const Expression& body, const Expression& tail, AxisSet axes, Fastest fastest) {
+  Expression both = body;
+  for (Operand operand : tail.operands) {
+    operand.view = operand.view.broadcast_to(body.dims);
+    both.operands.push_back(std::move(operand));
+  }
+  const AxisList kept = body.memory_order(~axes), reduced_order = body.memory_order(axes);
+  auto [merged, ranks] =
+      fastest == Fastest::kKept ? both.regroup({reduced_order, kept}) : both.regroup({kept, reduced_order});
+
+  TeamKernel kernel{.body = std::move(merged), .fastest = fastest, .kept_rank = ranks[fastest == Fastest::kKept]};
+  std::vector<Operand>& operands = kernel.body.operands;
+  const auto first_of_tail = operands.begin() + std::ssize(body.operands);
+  kernel.tail = {reduced(kernel.body.dims, kernel.reduced_axes()), {first_of_tail, operands.end()}, tail.terms};
+  operands.erase(first_of_tail, operands.end());
+  for (Operand& operand : kernel.tail.operands) operand.view.dims = kernel.tail.dims;
+  kernel.mapping.run_axes = kernel.reduced_axes();
+  hoist_reads(kernel.body);
+  hoist_reads(kernel.tail);
+  return kernel;
+}
+
+void choose_runs(TeamKernel& kernel) {
+  const Expression& body = kernel.body;
+  Mapping& mapping = kernel.mapping;
+  const int width = natural_width(body, 8);
+  mapping.width = fits_width(body, width) ? width : width > 2 && fits_width(body, width / 2) ? width / 2 : 1;
+  const auto streams = std::ranges::count_if(body.operands, [&](auto& operand) { return is_major(operand, body); });
+  const bool is_long = kernel.reduced() >= 64 && mapping.width == 1 && major_bits(body) <= 32 && kernel.allows_runs(16);
+  mapping.runs = streams > 4 ? 1 : (is_long ? 16 : 4) / (streams > 2 ? 2 : 1);
+  kernel.tail_width = kernel.results();
+}
+
+/// The most lanes side by side that waste few at the end of the kept axes.
+int choose_columns(int64_t kept) {
+  int columns = static_cast<int>(std::min<int64_t>(ceil_power_of_two(kept), kWarpThreads));
+  while (columns > 8 && round_up(kept, columns) * 8 > kept * 9) columns /= 2;
+  return columns;
+}
+
+void choose_members(TeamKernel& kernel) {
+  const int64_t useful = ceil_power_of_two(ceil_div(kernel.reduced(), kernel.mapping.runs));
+  kernel.members = static_cast<int>(std::min<int64_t>(useful, kBlockThreads / kernel.columns));
+  kernel.teams = kBlockThreads / (kernel.members * kernel.columns);
+}
+
+/// Registers hold the states and a batch of loads.
+int blocks_per_sm(const TeamKernel& kernel) {
+  int bytes = 0;
+  for (const Reduction::Input& input : kernel.inputs) bytes += state_bytes(input) * kernel.results();
+  return bytes > 32 || kernel.body.operands.size() > 2 ? 2 : 4;
+}
+
+int64_t choose_splits(const TeamKernel& kernel, const Target& target) {
+  constexpr int kFewBatches = 4;  // These take less time than a second launch.
+  const int64_t batches = ceil_div(kernel.reduced(), kernel.members * kernel.mapping.runs);
+  const int64_t resident = int64_t{target.sm_count} * blocks_per_sm(kernel), tiles = kernel.tiles();
+  if (batches <= kFewBatches || tiles >= 4 * resident) return 1;
+  // Either one full wave of blocks, or so many that a ragged last wave matters little.
+  const int64_t one_wave = std::min(resident / tiles, batches);
+  if (one_wave * tiles * 10 >= resident * 9) return one_wave;
+  return std::max({std::min(8 * resident / tiles, batches / (2 * kFewBatches)), one_wave, int64_t{1}});
+}
+
+KernelCall call_of(TeamKernel kernel, std::string_view name, const Target& target) {
+  const int64_t stride = kernel.splits * kernel.members * kernel.mapping.runs;
+  const int64_t reach = std::max(kernel.reduced() + 2 * stride, kernel.kept() + kBlockThreads);
+  kernel.mapping.has_long_offsets = needs_long_offsets(kernel.body, reach) || needs_long_offsets(kernel.tail, 0);
+  int largest_state = 0;
+  for (const Reduction::Input& input : kernel.inputs) largest_state = std::max(largest_state, state_bytes(input));
+  const int buffer_bytes =
+      round_up(kBlockThreads / kWarpThreads * kernel.columns * kernel.results() * largest_state, 16);
+
+  KernelCall call{kernel_source(name, "map/reduction.cuh", kernel.definitions(kernel.config(blocks_per_sm(kernel))),
+                                "map::Reduction<Config, Body, Tail>"),
+                  early_launch(target, kernel.tiles() * kernel.splits, kBlockThreads)};
+  call.launch.shared_bytes = kernels::map::exchange_offset(kernel.inputs.size() > 1 ? 2 : 1, buffer_bytes);
+  kernel.append_shape(call.launch.arguments, buffer_bytes);
+  kernel.append_box_and_operands(call.launch.arguments);
+  return call;
+}
+
+Offer offer(const Step& step, const Target& target) {
+  if (!step.anchors.empty() || step.row_axes != 0 || step.reductions.empty()) return {};
+  if (step.block) return decline("it does not reduce blocks and whole axes at once");
+  if (step.reductions.size() > 1) return decline("it reduces over one set of axes, not {}", step.reductions.size());
+  Launches launches;
+  add_reduction(step.body, step.reductions.front(), target, launches);
+  return std::move(launches).offer(step);
+}
+
+}  // namespace
+
+void add_reduction(const Expression& body, const Reduction& reduction, const Target& target, Launches& launches) {
+  TeamKernel kernel = arranged(body, reduction.tail, reduction.axes, fastest_of(body, reduction.axes));
+  kernel.inputs = reduction.inputs;
+  const std::vector<int> yielded = take_yields(kernel.body);
+  for (int i = 0; i < std::ssize(kernel.inputs); ++i) {
+    add_yield(kernel.body, i, {yielded[kernel.inputs[i].yield], Term::kNone, Term::kNone});
+  }
+  choose_runs(kernel);
+  if (kernel.fastest == Fastest::kKept) kernel.columns = choose_columns(kernel.kept());
+  choose_members(kernel);
+  kernel.splits = choose_splits(kernel, target);
+
+  if (kernel.splits == 1) {
+    KernelCall call = call_of(kernel, "reduce", target);
+    if (call.launch.arguments.bytes().size() <= Arguments::kMaxBytes) return launches.calls.push_back(std::move(call));
+  }
+  const Expression tail = kernel.tail;
+  const int first_reduced = kernel.fastest == Fastest::kKept ? 0 : kernel.kept_rank;
+  const std::vector<View> states = kernel.store_states(first_reduced, kernel.reduced_axes(), kernel.splits, launches);
+  launches.calls.push_back(call_of(kernel, "reduce_split", target));
+  launches.calls.push_back(finishing_call(states, kernel.inputs, tail, target));
+}
+
+KernelCall finishing_call(const std::vector<View>& states, const std::vector<Reduction::Input>& inputs,
+                          const Expression& tail, const Target& target) {
+  Expression body{states.front().dims};
+  auto state = states.begin();
+  for (int i = 0; i < std::ssize(inputs); ++i) {
+    std::array<int, 3> parts{Term::kNone, Term::kNone, Term::kNone};
+    const int count = state_parts(inputs[i].reducer);
+    // The result is stored first, and yielded last.
+    for (int part = 0; part < count; ++part)
+      parts[(part + count - 1) % count] = add_read(body, {Operand::Role::kLoad, *state++});
+    add_yield(body, i, parts);
+  }
+  TeamKernel kernel = arranged(body, tail, axis_bit(0), Fastest::kKept);
+  kernel.inputs = inputs;
+  kernel.is_general = true;
+  kernel.mapping.runs = states.size() > 4 ? 2 : 8;
+  // The states are in L2, so latency is what counts: a sector's width of results for each block.
+  kernel.columns = static_cast<int>(std::min<int64_t>(ceil_power_of_two(kernel.kept()), 8));
+  choose_members(kernel);
+  return call_of(std::move(kernel), "reduce_finish", target);
+}
+
+}  // namespace map
+
+extern const Engine kReduction{"reduction", Engine::Family::kGeneric, map::offer};
+
+}  // namespace treadle

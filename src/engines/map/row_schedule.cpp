@@ -1,0 +1,131 @@
+#include "engines/map/row_schedule.h"
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+#include "engines/map/mapping.h"
+#include "engines/map/terms.h"
+
+namespace treadle::map {
+namespace {
+
+using enum Term::Kind;
+
+bool is_result(const Term& term) {
+  return term.kind == kStore || term.kind == kScatter || term.kind == kBlockScatter || term.kind == kYield;
+}
+
+/// Lists terms after their arguments, each once.
+class Ordering {
+ public:
+  explicit Ordering(const Expression& expression) : terms_(expression.terms), is_placed_(terms_.size()) {}
+
+  void place(int position) {
+    if (position == Term::kNone || is_placed_[position]) return;
+    is_placed_[position] = true;
+    for (const int argument : terms_[position].arguments) place(argument);
+    order_.push_back(position);
+  }
+
+  const std::vector<int>& order() const { return order_; }
+
+ private:
+  const std::vector<Term>& terms_;
+  std::vector<bool> is_placed_;
+  std::vector<int> order_;
+};
+
+int add_parameter(Expression& expression, double value, Dtype dtype) {
+  const uint64_t bits =
+      dtype == Dtype::kFloat64 ? std::bit_cast<uint64_t>(value) : std::bit_cast<uint32_t>(static_cast<float>(value));
+  return add_read(expression, {Operand::Role::kParameter, {.dtype = dtype}, bits});
+}
+
+}  // namespace
+
+int add_row_reduce(Expression& expression, Reducer reducer, int value) {
+  const auto same = std::ranges::find_if(expression.terms, [&](const Term& term) {
+    return term.kind == kRowReduce && term.reducer == reducer && term.arguments[0] == value;
+  });
+  if (same != expression.terms.end()) return static_cast<int>(same - expression.terms.begin());
+  return add_term(expression, {.kind = kRowReduce,
+                               .dtype = expression.terms[value].dtype,
+                               .arguments = {value, Term::kNone, Term::kNone},
+                               .reducer = reducer});
+}
+
+void expand_deviations(Expression& expression, int64_t row_size) {
+  const std::vector<Term> terms = std::exchange(expression.terms, {});
+  std::vector<int> moved_to;
+  for (Term term : terms) {
+    for (int& argument : term.arguments) {
+      if (argument != Term::kNone) argument = moved_to[argument];
+    }
+    int value = term.arguments[0];
+    if (term.kind == kRowReduce && term.reducer == Reducer::kSquaredDeviation) {
+      const int share = add_parameter(expression, 1 / static_cast<double>(row_size), term.dtype);
+      const int mean = add_apply(expression, Function::kMul, add_row_reduce(expression, Reducer::kSum, value), share);
+      const int deviation = add_apply(expression, Function::kSub, value, mean);
+      value = add_apply(expression, Function::kMul, deviation, deviation);
+      term.reducer = Reducer::kSum;
+    }
+    moved_to.push_back(term.kind == kRowReduce ? add_row_reduce(expression, term.reducer, value)
+                                               : add_term(expression, term));
+  }
+}
+
+void schedule(Expression& expression, const std::vector<bool>& early) {
+  const std::vector<Term>& terms = expression.terms;
+  const int count = static_cast<int>(terms.size());
+  std::vector<int> depth(count);  // The longest chain of reductions before it.
+  for (int i = 0; i < count; ++i) {
+    for (const int argument : terms[i].arguments) {
+      if (argument != Term::kNone)
+        depth[i] = std::max(depth[i], depth[argument] + (terms[argument].kind == kRowReduce));
+    }
+  }
+
+  Ordering ordering(expression);
+  for (int i = 0; i < count; ++i) {
+    if (terms[i].kind == kRead && early[terms[i].index]) ordering.place(i);
+  }
+  for (int round = 0; round <= std::ranges::max(depth); ++round) {
+    for (int i = 0; i < count; ++i) {
+      if (depth[i] == round && is_result(terms[i])) ordering.place(i);
+    }
+    for (int i = 0; i < count; ++i) {
+      if (depth[i] == round && terms[i].kind == kRowReduce) ordering.place(i);
+    }
+  }
+  reorder_terms(expression, ordering.order());
+}
+
+double registers_per_point(const Expression& expression, AxisSet row_axes, bool is_vectorized) {
+  const std::vector<Term>& terms = expression.terms;
+  const int count = static_cast<int>(terms.size());
+  std::vector<double> registers(count);  // 0 for a value that is the same all along a row.
+  std::vector<int> last_use(count);
+  for (int i = 0; i < count; ++i) {
+    const Term& term = terms[i];
+    bool varies = term.kind == kRead && moves_along(expression.operands[term.index], row_axes);
+    for (const int argument : term.arguments) {
+      if (argument == Term::kNone) continue;
+      last_use[argument] = i;
+      varies |= registers[argument] > 0 && term.kind != kRowReduce;
+    }
+    if (varies) registers[i] = std::max(bits_of(term.dtype) / 32.0, is_vectorized ? 0.0 : 1.0);
+  }
+
+  double most = 0;
+  for (int i = 0; i < count && terms[i].kind == kRead; ++i) most += registers[i];
+  for (int i = 0; i < count; ++i) {
+    if (terms[i].kind != kRowReduce) continue;
+    double live = 0;
+    for (int earlier = 0; earlier < i; ++earlier) live += last_use[earlier] > i ? registers[earlier] : 0;
+    most = std::max(most, live);
+  }
+  return most;
+}
+
+}  // namespace treadle::map
