@@ -19,7 +19,6 @@ struct KernelCall {
   Launch launch;
 };
 
-using HostCall = std::function<void(const Addresses&)>;
 using Action = std::variant<KernelCall, Fill, HostCall>;
 
 /// A set of NumericalNote_t or of BehaviorNote_t.
@@ -55,7 +54,7 @@ Offer decline(fmt::format_string<Args...> pattern, Args&&... arguments) {
 struct Engine {
   enum class Family : uint8_t {
     kCpu,
-    kGeneric,  ///< Runs on any GPU and takes every simplest step; also what HeurMode_t::FALLBACK offers.
+    kGeneric,  ///< Runs on any GPU and takes every simplest step.
     kTuned,    ///< For any GPU, but free to decline.
     kHopper,   ///< Asked only on sm_90.
   };

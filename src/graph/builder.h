@@ -35,13 +35,15 @@ class Builder {
   // ---- Memory ----
 
   /// A buffer of the caller's. `slot` is its place in the call.
-  BufferId bind(int slot, std::string_view name);
+  BufferId bind(int slot, std::string_view name, int64_t bytes);
   /// Workspace, uninitialised.
-  View allocate(Dtype dtype, const Dims& dims, const Dims& strides);
+  View allocate(Dtype dtype, const Dims& dims, const Dims& strides) { return program_.allocate(dtype, dims, strides); }
   Value load(const View& view);
   Value load_host_value(const View& view);
   /// Casts and broadcasts the value to the view.
   void store(Value value, const View& view);
+  /// The same into a caller's buffer. A value that fills a workspace buffer of that layout is made there instead.
+  void deliver(Value value, const View& view);
   /// `offset` counts elements from the view's first. With a block, only its first point writes.
   Value gather(const View& view, Value offset, Value mask);
   void scatter(Value value, const View& view, Value offset, Value mask, Block block = {});
@@ -68,8 +70,9 @@ class Builder {
   Value review(Value value, const std::function<View(const View&)>& change);
 
  private:
-  Value review_leaves(Value value, const Dims& dims, const std::function<View(const View&)>& change);
-  bool adopt(Value value, const View& view);
+  Value read(Operand operand);
+  Value offsets_of(const View& view);
+  std::vector<int> recipe_of(const Instruction& instruction) const;
 
   Program program_;
   int node_ = 0;

@@ -39,6 +39,8 @@ struct Tensor {
 
   /// Set by validation, from `data_type` and, for BOOLEAN, from the kind of graph.
   Dtype dtype = Dtype::kFloat32;
+  /// When a built graph runs on other shapes, the dims that a virtual tensor was built with.
+  Dims built_dims;
 
   int rank() const { return rank_of(dims); }
 };

@@ -33,7 +33,11 @@ class Lowering : public NodeReader {
   /// For an output with one element for each block of `value`, which is constant within them.
   void out_per_block(std::string_view port, Value value, Block block);
 
+  /// Throws if the op treated a ragged tensor as a dense one.
+  void check_ragged_tensors_were_handled() const;
+
  private:
+  std::vector<TensorId> handled_ragged_;
   Builder& builder_;
   TensorValues& values_;
 };

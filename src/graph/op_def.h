@@ -132,6 +132,8 @@ struct OpDef {
   /// Optional: a form that only tuned engines take. If it returns false, having added nothing, or they all decline,
   /// `decompose` is used.
   bool (*specialize)(Lowering& op) = nullptr;
+  /// A graph with such an op holds its BOOLEAN tensors eight to a byte, as the original's norms and convolutions do.
+  bool packs_masks = false;
 
   /// The ops of one source file are a family, and share their generated files.
   std::source_location location = std::source_location::current();

@@ -10,7 +10,7 @@ namespace treadle {
 struct Buffer {
   std::string_view name;
   int slot = Location::kWorkspace;
-  int64_t bytes = 0;  ///< Of a workspace buffer.
+  int64_t bytes = 0;
 };
 
 /// A term with dims of its own. Its arguments are earlier instructions.
@@ -25,19 +25,33 @@ struct Instruction {
 
   AxisList layout;           ///< See Builder::layout_of.
   std::optional<View> home;  ///< Where a store has put its value.
-  /// If it is computed pointwise from memory alone, in how many terms; else 0.
-  int recompute_cost = 0;
+  /// If a few terms compute it pointwise from memory alone, the instructions that do so, itself included; else empty.
+  std::vector<int> recipe;
 
   /// Cheap values are computed again by every step that needs them, rather than stored.
-  static constexpr int kMaxRecomputeCost = 48;
-  bool is_cheap() const { return recompute_cost > 0 && recompute_cost <= kMaxRecomputeCost; }
+  bool is_cheap() const { return !recipe.empty(); }
+  AxisList axis_order() const { return layout.size() == dims.size() ? layout : row_major_order(rank_of(dims)); }
   bool is_placeholder() const { return term.kind == Term::Kind::kAnchor && !anchor; }
+  bool is_pointwise() const {
+    using enum Term::Kind;
+    return term.kind == kRead || term.kind == kConstant || term.kind == kCast || term.kind == kApply ||
+           term.kind == kGather;
+  }
   bool writes() const { return operand && operand->is_written(); }
 };
 
 struct Program {
   std::vector<Buffer> buffers{Buffer{.name = "scratch"}};
   std::vector<Instruction> instructions;
+
+  View allocate(Dtype dtype, const Dims& dims, const Dims& strides) {
+    buffers.push_back({.name = "workspace", .bytes = bytes_of(dtype, span_of(dims, strides))});
+    return {.buffer = static_cast<BufferId>(buffers.size() - 1),
+            .dtype = dtype,
+            .dims = dims,
+            .strides = strides,
+            .name = "workspace"};
+  }
 };
 
 }  // namespace treadle

@@ -12,7 +12,7 @@ namespace treadle {
 struct View {
   BufferId buffer = kScratch;
   Dtype dtype = Dtype::kFloat32;
-  int64_t offset = 0;  ///< Elements; always a whole number of bytes.
+  int64_t offset = 0;  ///< Elements. In the views that engines see, it is a whole number of bytes.
   Dims dims;
   Dims strides;
   int buffer_alignment = 16;  ///< Bytes, as the tensor declares it.

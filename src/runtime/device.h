@@ -2,12 +2,14 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <string>
 
 namespace treadle {
 
 inline constexpr int kCpuDevice = -1;
 inline constexpr int kCurrentDevice = -2;
+inline constexpr int kMaxDevices = 64;
 
 /// A device and the stream on it.
 struct Context {
@@ -31,12 +33,20 @@ struct Target {
 int gpu_count();
 /// An ordinal or kCpuDevice. Throws if there is no such device.
 int resolve_device(int device);
-const Target& target_of(int resolved_device);
+Target target_of(int resolved_device);
+int arch_of(int resolved_device);
 
 void* allocate(int resolved_device, size_t bytes);
 void deallocate(int resolved_device, void* address);
 /// Between the host and the device, either way. Returns when it is done.
 void copy_and_wait(Context context, void* to, const void* from, size_t bytes);
 void synchronize(Context context);
+
+/// The time on the device of the work that `enqueue` puts on the context's stream.
+double time_microseconds(Context context, const std::function<void()>& enqueue);
+
+/// Replaces the nodes of a CUgraph by the work that `enqueue` puts on the context that it is given.
+void capture_into(void* cuda_graph, int device, const std::function<void(Context)>& enqueue);
+size_t cuda_graph_size(void* cuda_graph);
 
 }  // namespace treadle

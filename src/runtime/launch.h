@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstring>
+#include <functional>
 #include <span>
 #include <type_traits>
 #include <vector>
@@ -126,5 +127,7 @@ class Addresses {
   void* workspace_;
   int64_t scratch_offset_;
 };
+
+using HostCall = std::function<void(const Addresses&)>;
 
 }  // namespace treadle

@@ -97,6 +97,22 @@ bool same_layout(const Dims& dims, const Dims& a, const Dims& b) {
   return true;
 }
 
+bool surely_overlaps(const Dims& dims, const Dims& strides) {
+  if (volume(dims) == 0) return false;
+  // From the smallest stride up, the axes so far need at least as many places as they have elements.
+  AxisList order = row_major_order(rank_of(dims));
+  std::ranges::sort(order, {}, [&](int axis) { return strides[axis]; });
+  int64_t elements = 1, span = 1, previous = 0;
+  for (const int axis : order) {
+    if (dims[axis] == 1) continue;
+    elements *= dims[axis];
+    span += (dims[axis] - 1) * strides[axis];
+    if (span < elements || strides[axis] == previous) return true;
+    previous = strides[axis];
+  }
+  return false;
+}
+
 bool is_dense(const Dims& dims, const Dims& strides) {
   return same_layout(dims, strides, packed_strides(dims, layout_order(dims, strides)));
 }

@@ -51,6 +51,8 @@ inline Dims row_major_strides(const Dims& dims) { return packed_strides(dims, ro
 
 /// Whether two sets of strides address the same elements.
 bool same_layout(const Dims& dims, const Dims& a, const Dims& b);
+/// Whether the strides put two elements in one place. Some interleaved overlaps go unnoticed.
+bool surely_overlaps(const Dims& dims, const Dims& strides);
 /// Whether the elements fill their span, in any order.
 bool is_dense(const Dims& dims, const Dims& strides);
 

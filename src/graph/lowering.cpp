@@ -1,0 +1,48 @@
+#include "graph/lowering.h"
+
+#include <algorithm>
+
+#include "graph/ports.h"
+#include "graph/tensor_values.h"
+
+namespace treadle {
+
+Value Lowering::raw(std::string_view port, size_t position) { return values_.get(id(port, position)); }
+
+Value Lowering::in(std::string_view port, size_t position) {
+  const Value value = raw(port, position);
+  const Dtype dtype = compute_dtype();
+  // A real compute type names a precision; it does not ask for the imaginary part to be dropped.
+  if (is_complex(value.dtype()) && !is_complex(dtype))
+    return cast(value, dtype == Dtype::kFloat64 ? Dtype::kComplex128 : value.dtype());
+  return cast(value, dtype);
+}
+
+std::optional<View> Lowering::ragged_offsets(std::string_view port) {
+  if (!has(port)) return std::nullopt;
+  const auto& offsets = tensor(port).ragged_offset;
+  if (!offsets) return std::nullopt;
+  if (tensor(port).is_virtual)
+    fail(Status::GRAPH_NOT_SUPPORTED, "{} is ragged, so it cannot be virtual", describe(port));
+  handled_ragged_.push_back(id(port));
+  return builder_.stored(values_.get(*offsets));
+}
+
+void Lowering::out(std::string_view port, Value value) {
+  if (has(port)) values_.set(id(port), value);
+}
+
+View Lowering::destination(std::string_view port) { return values_.memory(id(port)); }
+
+void Lowering::out_per_block(std::string_view port, Value value, Block block) {
+  if (has(port)) values_.set_per_block(id(port), value, block);
+}
+
+void Lowering::check_ragged_tensors_were_handled() const {
+  for_each_port(node(), [&](std::string_view port, TensorId id) {
+    if (!graph().tensors[id].ragged_offset || std::ranges::find(handled_ragged_, id) != handled_ragged_.end()) return;
+    fail(Status::GRAPH_NOT_SUPPORTED, "{} has a ragged offset, but this port takes only dense tensors", describe(port));
+  });
+}
+
+}  // namespace treadle

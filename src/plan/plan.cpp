@@ -1,0 +1,149 @@
+#include "plan/plan.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "jit/compiler.h"
+#include "support/error.h"
+#include "support/log.h"
+#include "support/parallel.h"
+
+namespace treadle {
+namespace {
+
+constexpr size_t kMaxPlans = 32;
+// Each plan takes time linear in the steps, so a huge graph gets fewer.
+constexpr size_t kMaxStepsOverAllPlans = 4096;
+
+void check_buffer(std::string_view what, std::string_view name, const void* address, int64_t needed, int64_t given,
+                  int alignment) {
+  constexpr Status kBad = Status::INVALID_VARIANT_PACK;
+  const auto subject = [&] { return name.empty() ? std::string(what) : format("{} '{}'", what, name); };
+  if (address == nullptr && needed > 0) fail(kBad, "{} is null, but must hold {} bytes", subject(), needed);
+  if (given >= 0 && given < needed) fail(kBad, "{} has {} bytes, but must hold {}", subject(), given, needed);
+  if ((reinterpret_cast<uintptr_t>(address) & (alignment - 1)) != 0) {
+    fail(kBad,
+         "{} is at {}, but the plan relies on its declared alignment of {} bytes or more; align it, or declare a "
+         "smaller one with set_alignment",
+         subject(), address, alignment);
+  }
+}
+
+}  // namespace
+
+Plan::Plan(std::shared_ptr<const Schedule> schedule, std::vector<const Choice*> choices, size_t lead)
+    : schedule_(std::move(schedule)),
+      choices_(std::move(choices)),
+      lead_(lead),
+      layout_(lay_out_workspace(*schedule_, choices_)) {
+  name_ = choices_.empty() ? "nothing" : choices_[lead]->name;
+  if (choices_.size() > 1) name_ += format("_at_step_{}_of_{}", lead + 1, choices_.size());
+  for (const Choice* choice : choices_) notes_ |= choice->candidate.numerical_notes;
+}
+
+std::vector<std::vector<Action>> Plan::actions() const {
+  std::vector<std::vector<Action>> actions;
+  actions.reserve(choices_.size());
+  for (const Choice* choice : choices_) {
+    std::erase_if(actions.emplace_back(choice->candidate.emit()), [](const Action& action) {
+      const auto* call = std::get_if<KernelCall>(&action);
+      const auto* fill = std::get_if<Fill>(&action);
+      return (call != nullptr && call->launch.blocks == 0) || (fill != nullptr && fill->words == 0);
+    });
+  }
+  return actions;
+}
+
+const Executable& Plan::build() const {
+  const std::scoped_lock lock(build_mutex_);
+  if (executable_) return *executable_;
+  const ProfilerRange range("treadle: build");
+
+  std::vector<Command> commands;
+  std::vector<std::pair<size_t, KernelSource>> sources;
+  std::vector<std::vector<Action>> steps = actions();
+  for (size_t step = 0; step < steps.size(); ++step) {
+    for (Action& action : steps[step]) {
+      Command& command =
+          commands.emplace_back(Command{.work = Fill{}, .scratch_offset = layout_.scratch_offsets[step]});
+      if (auto* call = std::get_if<KernelCall>(&action)) {
+        // Earlier GPUs have no programmatic dependent launch.
+        call->launch.starts_early &= schedule_->target.arch >= 90;
+        command.work = KernelLaunch{find_compiled(call->source, schedule_->target.arch), std::move(call->launch)};
+        if (std::get<KernelLaunch>(command.work).kernel == nullptr)
+          sources.emplace_back(commands.size() - 1, std::move(call->source));
+      } else if (auto* host_call = std::get_if<HostCall>(&action)) {
+        command.work = std::move(*host_call);
+      } else {
+        command.work = std::get<Fill>(action);
+      }
+    }
+  }
+  parallel_for(std::ssize(sources), 1, [&](int64_t begin, int64_t end) {
+    for (const auto& [command, source] : std::span(sources).subspan(begin, end - begin)) {
+      std::get<KernelLaunch>(commands[command].work).kernel = &compile(source, schedule_->target.arch);
+    }
+  });
+  executable_ = std::make_unique<Executable>(std::move(commands), layout_.locations, schedule_->source->slots.size());
+  built_.store(executable_.get(), std::memory_order_release);
+  return *executable_;
+}
+
+void Plan::check_buffers(const Executable& executable, const Buffers& buffers) const {
+  const auto& [graph, slots] = *schedule_->source;
+  if (buffers.slots.size() != slots.size()) {
+    fail(Status::INVALID_VARIANT_PACK, "the call has {} buffers, but the graph needs {}", buffers.slots.size(),
+         slots.size());
+  }
+  const auto given = [&](size_t index) { return buffers.bytes != nullptr ? buffers.bytes[index] : -1; };
+  for (int slot = 0; slot < std::ssize(slots); ++slot) {
+    const Tensor& tensor = graph.tensors[slots[slot].tensor];
+    const int element = static_cast<int>(bytes_of(tensor.dtype)) / (is_complex(tensor.dtype) ? 2 : 1);
+    check_buffer("the buffer of tensor", tensor.name, buffers.slots[slot], slots[slot].bytes, given(slot),
+                 std::max(executable.alignment_of(slot), element));
+  }
+  if (layout_.bytes > 0) check_buffer("the workspace", {}, buffers.workspace, layout_.bytes, given(slots.size()), 16);
+}
+
+void Plan::check(Context context, const Buffers& buffers) const {
+  const Executable* built = executable();
+  if (built == nullptr)
+    fail(Status::GRAPH_EXECUTION_FAILED, "plan {} has not been built; call build_plans first", name_);
+  if (checked_device_.load(std::memory_order_relaxed) != context.device) {
+    if (const int arch = arch_of(context.device); arch != schedule_->target.arch) {
+      const auto device_name = [](int of) { return of == 0 ? "the CPU" : format("an sm_{} GPU", of); };
+      fail(Status::HANDLE_ERROR, "the graph was built for {}, but the handle is on {}",
+           device_name(schedule_->target.arch), device_name(arch));
+    }
+    checked_device_ = context.device;
+  }
+  check_buffers(*built, buffers);
+}
+
+void Plan::execute(Context context, const Buffers& buffers) const {
+  check(context, buffers);
+  const ProfilerRange range(name_.c_str());
+  TREADLE_LOG("executing {} of graph '{}' on device {}", name_, schedule_->source->graph.name, context.device);
+  executable_->run(context, buffers.slots.data(), buffers.workspace);
+}
+
+Plans enumerate_plans(const std::shared_ptr<const Schedule>& schedule) {
+  std::vector<const Choice*> fastest;
+  for (const ScheduledStep& step : schedule->steps) fastest.push_back(&step.choices.front());
+  std::vector<size_t> by_cost(fastest.size());
+  std::iota(by_cost.begin(), by_cost.end(), 0);
+  std::ranges::stable_sort(by_cost, std::greater{}, [&](size_t step) { return fastest[step]->candidate.microseconds; });
+
+  Plans plans{std::make_shared<Plan>(schedule, fastest, by_cost.empty() ? 0 : by_cost.front())};
+  for (const size_t step : by_cost) {
+    for (const Choice& choice : std::span(schedule->steps[step].choices).subspan(1)) {
+      if (plans.size() >= std::min(kMaxPlans, kMaxStepsOverAllPlans / fastest.size())) return plans;
+      std::vector<const Choice*> choices = fastest;
+      choices[step] = &choice;
+      plans.push_back(std::make_shared<Plan>(schedule, std::move(choices), step));
+    }
+  }
+  return plans;
+}
+
+}  // namespace treadle

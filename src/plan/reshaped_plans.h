@@ -1,0 +1,33 @@
+// Plans for running one built graph on other shapes.
+#pragma once
+
+#include <list>
+#include <map>
+
+#include "plan/plan.h"
+
+namespace treadle {
+
+struct ShapeOverride {
+  int64_t uid;
+  Dims dims, strides;
+
+  auto operator<=>(const ShapeOverride&) const = default;
+};
+
+/// Remembers the most recent shapes. Safe from several threads.
+class ReshapedPlans {
+ public:
+  /// A built plan. It makes the same choices as `model` where it can, so that it needs no other kernels.
+  std::shared_ptr<const Plan> get(const Plan& model, const Filters& filters, std::vector<ShapeOverride> overrides);
+
+ private:
+  using Key = std::pair<const Plan*, std::vector<ShapeOverride>>;
+  using Recency = std::list<std::pair<Key, std::shared_ptr<const Plan>>>;
+
+  std::mutex mutex_;
+  Recency recency_;
+  std::map<Key, Recency::iterator> index_;
+};
+
+}  // namespace treadle
