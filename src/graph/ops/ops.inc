@@ -1,5 +1,5 @@
 // Every op, as its file defines it: extern const OpDef kName{...};
-TREADLE_OP(kPointwise)
+TREADLE_OP(kPointwiseOp)
 TREADLE_OP(kMatmul)
 TREADLE_OP(kSdpa)
 TREADLE_OP(kSdpaFp8)

@@ -223,7 +223,7 @@ void decompose(Lowering& op) {
 
 }  // namespace
 
-extern const OpDef kPointwise{
+extern const OpDef kPointwiseOp{
     .name = "pointwise",
     .summary =
         "Applies one function to each element. Inputs broadcast as in NumPy and are converted to the compute type. A "
