@@ -37,7 +37,8 @@ kernels::TensorMap encode(const TensorMapSpec& spec) {
     box[axis] = spec.box[axis];
   }
   kernels::TensorMap map{};
-  TREADLE_CUDA(cuTensorMapEncodeTiled, reinterpret_cast<CUtensorMap*>(&map), tensor_map_type(spec.dtype),
+  TREADLE_CUDA(cuTensorMapEncodeTiled, reinterpret_cast<CUtensorMap*>(&map),
+               spec.rounds_to_tf32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : tensor_map_type(spec.dtype),
                static_cast<cuuint32_t>(spec.dims.size()), reinterpret_cast<void*>(1 << 21), dims.data(), &strides[1],
                box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
                static_cast<CUtensorMapSwizzle>(doubling_code(spec.swizzle_bytes, 32)),

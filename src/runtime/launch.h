@@ -33,6 +33,7 @@ struct TensorMapSpec {
   Dims box;
   int swizzle_bytes = 128;  ///< 0, 32, 64 or 128.
   int l2_promotion_bytes = 128;
+  bool rounds_to_tf32 = false;  ///< As it loads fp32, which the tensor cores would truncate.
 };
 
 /// A kernel's one parameter. Append its members in order; each is placed as the compiler would place it.
