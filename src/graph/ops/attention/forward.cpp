@@ -133,7 +133,7 @@ extern const OpDef kSdpaFp8{
               "paged_attention_v_table: PAGE_TABLE_V=None, paged_attention_max_seq_len_kv: max_seq_len_kv=None, "
               "..., fn: SCORE_MOD=None, generate_stats=None, score_max: Max=None, score_sum_exp: Sum_exp=None, "
               "sink_token=None, cu_seq_len_q=None, cu_seq_len_kv=None)"},
-         .cpp_class = "SDPA_attributes",
+         .cpp_class = "SDPA_fp8_attributes = SDPA_attributes",
          .cpp_calls = {"sdpa_fp8(Q, K, V, DESCALE_Q, DESCALE_K, DESCALE_V, DESCALE_S, SCALE_S, SCALE_O)"}},
     .check = sdpa::check,
     .infer = sdpa::infer,

@@ -1,0 +1,1 @@
+"""The parts of tools/generate.py: a model of the op table, and a writer for each language."""
