@@ -1,0 +1,1 @@
+"""One module for each family of workloads. All of them are imported."""
