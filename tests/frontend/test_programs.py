@@ -1,0 +1,124 @@
+"""Whole programs: the examples, the C and C++ tests, the command line and the generator."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import treadle
+
+HERE = Path(__file__).parent
+ROOT = HERE.parent.parent
+PACKAGE = Path(treadle.__file__).parent
+CUDA = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
+LINK = ["-DTREADLE_LINKED", f"-L{PACKAGE}", f"-Wl,-rpath,{PACKAGE}", "-ltreadle"]
+NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "TREADLE_DRIVER_LIBRARY": "none"}
+
+
+def run(*command, status=0, **environment):
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=600)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+def python(*arguments, **options):
+    return run(sys.executable, *arguments, **options)
+
+
+def compile_program(source, folder, *flags):
+    compiler = ["cc", "-std=c11"] if source.suffix == ".c" else ["c++", "-std=c++17"]
+    program = folder / source.stem
+    run(*compiler, "-Wall", "-Wextra", "-Wpedantic", "-Werror", f"-I{ROOT}/include", source, "-o", program, *flags)
+    return program
+
+
+def examples(*patterns):
+    paths = sorted(path for pattern in patterns for path in (ROOT / "examples").rglob(pattern))
+    return pytest.mark.parametrize("path", paths, ids=[path.name for path in paths])
+
+
+def environment_for(device):
+    return {} if device.is_gpu else NO_GPU
+
+
+@examples("*.py")
+@pytest.mark.devices("cpu", "cuda")
+def test_python_example(device, path):
+    if "import torch" in path.read_text() and not treadle.datatypes.is_torch_available():
+        pytest.skip("needs PyTorch")
+    python(path, **environment_for(device))
+
+
+@examples("*.c", "*.cpp")
+@pytest.mark.devices("cpu", "cuda")
+def test_native_example(device, path, tmp_path):
+    if "<cudnn_frontend.h>" not in path.read_text():
+        run(compile_program(path, tmp_path, *LINK), **environment_for(device))
+        return
+    if not (CUDA / "include/cudnn.h").exists():
+        pytest.skip(f"needs cuDNN in {CUDA}")
+    cuda = [f"-isystem{CUDA}/include", f"-L{CUDA}/lib64", f"-Wl,-rpath,{CUDA}/lib64", "-lcudnn", "-lcudart"]
+    program = compile_program(path, tmp_path, f"-I{ROOT}/include/compat", *cuda)
+    if device.is_gpu:
+        run(program, TREADLE_LIBRARY=str(PACKAGE / "libtreadle.so"))
+
+
+def test_c_interface(tmp_path):
+    run(compile_program(HERE / "interface_test.c", tmp_path, *LINK))
+
+
+def test_cpp_interface(tmp_path):
+    if subprocess.run(["pkg-config", "--exists", "gtest_main"]).returncode != 0:
+        pytest.skip("needs GoogleTest")
+    program = compile_program(HERE / "graph_test.cpp", tmp_path, *run("pkg-config", "--libs", "gtest_main").split())
+    run(program, TREADLE_LIBRARY=str(PACKAGE / "libtreadle.so"))
+    missing = run(program, "--gtest_filter=*Validation*Uids", status=1, TREADLE_LIBRARY=str(tmp_path / "absent.so"))
+    assert "absent.so" in missing and "set TREADLE_LIBRARY" in missing
+
+
+def test_generated_files_are_current():
+    python(ROOT / "tools/generate.py", "--check", "--library", PACKAGE / "libtreadle.so")
+
+
+def test_import_needs_no_array_library_and_no_gpu():
+    python("-c", "import sys, treadle; treadle.pygraph(); assert not {'torch', 'numpy'} & set(sys.modules)", **NO_GPU)
+
+
+def test_as_cudnn_runs_a_script_with_its_arguments(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import sys, cudnn, treadle\n"
+        "from cudnn.datatypes import is_torch_available\n"
+        "assert cudnn.pygraph is treadle.pygraph and cudnn.graph is treadle.graph\n"
+        "print(__name__, sys.argv[1:], cudnn.__version__, cudnn.backend_version_string())\n"
+    )
+    assert python("-m", "treadle.as_cudnn", script, "-x").strip() == "__main__ ['-x'] 1.25.0 9.24.0"
+
+
+@pytest.mark.devices("cpu", "cuda")
+def test_demo_checks_both_results(device):
+    assert python("-m", "treadle", "demo", **environment_for(device)).count(": ok") == 2
+
+
+def test_demo_says_why_there_is_no_gpu():
+    assert "Traceback" not in python("-m", "treadle", "demo", "--device=cuda", status=1, **NO_GPU)
+
+
+def test_info_lists_the_device(device):
+    report = json.loads(python("-m", "treadle", "info", "--json", **environment_for(device)))
+    assert bool(report["devices"]) == report["libraries"]["driver"]["found"] == device.is_gpu
+
+
+@pytest.mark.devices("emulated", "cuda")
+def test_cache_is_shown_and_cleared(device, tmp_path):
+    def entries(action):
+        return json.loads(python("-m", "treadle", "cache", action, "--json", TREADLE_CACHE_DIR=str(tmp_path)))[
+            "entries"
+        ]
+
+    build = "import treadle as t; g = t.pygraph('', *[t.data_type.FLOAT] * 3); g.neg(g.tensor([8])).set_output(True)"
+    python("-c", f"{build}; g.build([t.heur_mode.A])", TREADLE_CACHE_DIR=str(tmp_path))
+    assert [entries("show"), entries("clear")] == [1, 0]
