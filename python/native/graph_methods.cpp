@@ -79,9 +79,10 @@ void bind_declaring(Class& type) {
            "is_override_shape_enabled"_a = false)
       .def("_use_handle", &PyGraph::use_handle, "handle"_a)
       .def("_add_node", &PyGraph::add, "node"_a, "results"_a)
-      .def("tensor", &make_tensor, "dim"_a, "stride"_a = nb::none(), "data_type"_a = nb::none(), "is_virtual"_a = false,
-           "is_pass_by_value"_a = false, "ragged_offset"_a = nb::none(), "reordering_type"_a = TensorReordering_t::NONE,
-           "name"_a = "", "uid"_a = -1, "ragged_offset_multiplier"_a = 1,
+      .def("_make_tensor", &make_tensor, "dim"_a, "stride"_a = nb::none(), "data_type"_a = nb::none(),
+           "is_virtual"_a = false, "is_pass_by_value"_a = false, "ragged_offset"_a = nb::none(),
+           "reordering_type"_a = TensorReordering_t::NONE, "name"_a = "", "uid"_a = -1,
+           "ragged_offset_multiplier"_a = 1,
            "Declares a tensor. Strides count elements, and are row-major if left out.")
       .def(
           "tensor_like",

@@ -15,6 +15,7 @@ class pygraph(Operations):
     device of `handle`, for the GPU that `device_property` describes, or else for the current device.
     """
 
+    tensor = Operations._make_tensor
     _execute = Operations.execute
     _execute_plan_at_index = Operations.execute_plan_at_index
 

@@ -20,7 +20,8 @@ NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "TREADLE_DRIVER_LIBRARY": "none"}
 
 def run(*command, status=0, **environment):
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=600)
-    assert done.returncode == status, done.stdout + done.stderr
+    if done.returncode != status:
+        pytest.fail(f"{command} ended with {done.returncode}:\n{done.stdout}{done.stderr}", pytrace=False)
     return done.stdout + done.stderr
 
 

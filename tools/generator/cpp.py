@@ -1,6 +1,7 @@
 """The C++ attribute classes, and the methods of Graph that take them."""
 
 import itertools
+import re
 import textwrap
 from collections.abc import Iterator
 
@@ -36,6 +37,11 @@ SETTERS = {
 }
 
 
+def variable(parameter: Parameter) -> str:
+    """dO must not become a keyword."""
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", parameter.name).lower()
+
+
 def literal(target: Target, text: str) -> str:
     if target.enum:
         return f"{target.enum.cpp}::{text}"
@@ -51,7 +57,7 @@ def assignment(target: Target, value: str) -> str:
 
 
 def body(signature: Signature, node: str) -> str:
-    values = [(target, p.name.lower()) for p in signature.parameters for target in p.targets]
+    values = [(target, variable(p)) for p in signature.parameters for target in p.targets]
     values += [(target, literal(target, value)) for target, value in signature.fixed]
     return "".join(f"{node}.{assignment(target, value)};\n" for target, value in values)
 
@@ -60,7 +66,7 @@ def declarations(parameter: Parameter) -> list[str]:
     target = parameter.targets[0]
     default = f" = {literal(target, parameter.default)}" if parameter.default else ""
     types = [target.enum.cpp] if target.enum else TYPES[target.kind]
-    return [f"{type_} {parameter.name.lower()}{default}" for type_ in types]
+    return [f"{type_} {variable(parameter)}{default}" for type_ in types]
 
 
 def overloads(signature: Signature) -> Iterator[tuple[str, ...]]:

@@ -247,8 +247,8 @@ class SDPA_backward_attributes : public Attributes<SDPA_backward_attributes> {
     node_.set_input("SINK_TOKEN", sink_token);
     return *this;
   }
-  SDPA_backward_attributes& set_dbias(const TensorPtr& dbias) {
-    node_.set_output("dBias", dbias);
+  SDPA_backward_attributes& set_dbias(const TensorPtr& d_bias) {
+    node_.set_output("dBias", d_bias);
     return *this;
   }
   SDPA_backward_attributes& set_dropout(const TensorPtr& dropout_mask, const TensorPtr& dropout_scale,
@@ -323,13 +323,13 @@ class AttentionOperations {
   /// The gradients of sdpa, from its inputs, its O and Stats, and the same options. Without a score_mod_bprop, the
   /// gradient of the score_mod is derived. See docs/attention.md. Returns dQ, dK, dV.
   std::array<TensorPtr, 3> sdpa_backward(const TensorPtr& q, const TensorPtr& k, const TensorPtr& v, const TensorPtr& o,
-                                         const TensorPtr& do, const TensorPtr& stats,
+                                         const TensorPtr& d_o, const TensorPtr& stats,
                                          SDPA_backward_attributes attributes) {
     attributes.record().set_input("Q", q);
     attributes.record().set_input("K", k);
     attributes.record().set_input("V", v);
     attributes.record().set_input("O", o);
-    attributes.record().set_input("dO", do);
+    attributes.record().set_input("dO", d_o);
     attributes.record().set_input("Stats", stats);
     return static_cast<Self*>(this)->add_node("sdpa_backward", attributes.record(), {{"dQ", 0}, {"dK", 1}, {"dV", 2}});
   }
@@ -338,13 +338,13 @@ class AttentionOperations {
   /// gradient of the score_mod is derived. See docs/attention.md. Returns dQ, dK, dV.
   std::array<TensorPtr, 3> scaled_dot_product_flash_attention_backward(const TensorPtr& q, const TensorPtr& k,
                                                                        const TensorPtr& v, const TensorPtr& o,
-                                                                       const TensorPtr& do, const TensorPtr& stats,
+                                                                       const TensorPtr& d_o, const TensorPtr& stats,
                                                                        SDPA_backward_attributes attributes) {
     attributes.record().set_input("Q", q);
     attributes.record().set_input("K", k);
     attributes.record().set_input("V", v);
     attributes.record().set_input("O", o);
-    attributes.record().set_input("dO", do);
+    attributes.record().set_input("dO", d_o);
     attributes.record().set_input("Stats", stats);
     return static_cast<Self*>(this)->add_node("sdpa_backward", attributes.record(), {{"dQ", 0}, {"dK", 1}, {"dV", 2}});
   }
