@@ -99,14 +99,19 @@ class Buffer:
         self.image = layout.blank()
         if contents is not None:
             layout.write(self.image, contents)
-        self.memory = treadle.DeviceMemory(device.handle, self.image.size)
-        self.memory.write(self.image)
-        self.address = self.memory.address + layout.start
+        # The emulator faults on any access beyond an allocation, even a read, and guard bands would hide those from it.
+        is_emulated = device.name == "emulated"
+        self.allocated = (
+            slice(GUARD_BYTES, layout.end + -layout.end % 16) if is_emulated and layout.span else slice(0, None)
+        )
+        self.memory = treadle.DeviceMemory(device.handle, self.image[self.allocated].size)
+        self.memory.write(self.image[self.allocated])
+        self.address = self.memory.address + layout.start - self.allocated.start
 
     def fetch(self, name, written=()):
         """The array for each layout in `written`. Checks that nothing else changed."""
-        image = np.empty_like(self.image)
-        self.memory.read(image)
+        image = self.image.copy()
+        self.memory.read(image[self.allocated])
         arrays = [layout.read(image) for layout in written]
         for layout in written:
             layout.write(image, layout.read(self.image))

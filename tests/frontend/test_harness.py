@@ -17,6 +17,7 @@ def test_strides_offsets_and_shared_buffers(device, rng):
 
 
 @pytest.mark.parametrize("byte", [-1, 4, 12], ids=["before", "gap", "after"])
+@pytest.mark.devices("cpu", "cuda")  # The emulator checks bounds itself, and gets no guard bands.
 def test_a_stray_write_is_caught(device, byte):
     layout = Layout([2], [2], np.float32)
     buffer = Buffer(device, layout)

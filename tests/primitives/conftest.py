@@ -5,6 +5,7 @@ import sysconfig
 from pathlib import Path
 
 import pytest
+
 from raw_device import RawDevice
 
 
@@ -19,16 +20,7 @@ def open_device(name):
 @pytest.fixture
 def gpu(device):
     """The real or the emulated GPU, with its context current."""
-    if device.name == "cpu":
-        pytest.skip("kernels do not run on the CPU device")
     gpu = open_device(device.name)
     gpu.call("cuCtxPushCurrent_v2", gpu.context)
     yield gpu
     gpu.call("cuCtxPopCurrent_v2", None)
-
-
-@pytest.fixture
-def emulator(device, request):
-    if device.name != "emulated":
-        pytest.skip("only the emulated device survives a faulty kernel")
-    return request.getfixturevalue("gpu")

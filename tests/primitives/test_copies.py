@@ -3,7 +3,10 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from raw_device import DTYPES, TensorMap, small_integers
+
+from raw_device import DTYPES, DeviceError, TensorMap, small_integers
+
+pytestmark = pytest.mark.devices("emulated", "cuda")
 
 LOAD, STORE, ADD = range(3)
 
@@ -49,6 +52,13 @@ def test_tma_loads_can_fill_with_nan(gpu):
     assert_array_equal(image, np.pad(tensor, [(0, 1), (0, 8)], constant_values=np.nan))
 
 
+def test_tma_loads_can_round_to_tf32(gpu):
+    bits = np.array([0x3F800FFF, 0x3F801000, 0x3F801001, 0xBF803000, 0x3001, 0x7F800000, 0x7F7FF001, 0], np.uint32)
+    tensor_map = TensorMap(gpu.upload(bits), (8,), element="tf32")
+    expected = [0x3F800000, 0x3F800000, 0x3F802000, 0xBF804000, 0x4000, 0x7F800000, 0x7F800000, 0]
+    assert move_box(gpu, LOAD, tensor_map, (0,), np.zeros_like(bits)).tolist() == expected
+
+
 def test_tma_loads_can_skip_rows(gpu):
     tensor = numbered((20, 8))
     image = move_box(gpu, LOAD, TensorMap(gpu.upload(tensor), (10, 8), steps=(3, 1)), (2, 0), numbered((4, 8)))
@@ -73,6 +83,24 @@ def test_tma_adds(gpu, name):
     tensor = gpu.upload(before)
     move_box(gpu, ADD, TensorMap(tensor, image.shape), (0, 0), image)
     assert_array_equal(tensor.numpy(), before + image)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((8, 12), {"box": (8, 8)}),
+        ((8, 64), {"box": (8, 4)}),
+        ((300, 8), {"box": (257, 8)}),
+        ((8, 64), {"box": (8, 64), "swizzle": 64}),
+        ((8, 8), {"box": (8, 8), "shape": (0, 8)}),
+        ((8, 8), {"box": (8, 8), "steps": (9, 1)}),
+        ((8, 8), {"box": (8, 8), "fill_with_nan": True}),
+    ],
+    ids=str,
+)
+def test_a_bad_tensor_map_is_refused(gpu, shape, options):
+    with pytest.raises(DeviceError, match="cuTensorMapEncodeTiled"):
+        TensorMap(gpu.poisoned(shape, np.uint16), **options)
 
 
 def test_bulk_copies_between_global_shared_and_cluster(gpu):

@@ -6,7 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+
 from raw_device import DTYPES, DeviceError, TensorMap, small_integers
+
+pytestmark = pytest.mark.devices("emulated")
 
 SOURCE = (Path(__file__).parent / "kernels" / "mistakes.cu").read_text()
 A, B = (small_integers((64, 128), DTYPES["BFloat16"], seed) for seed in (1, 2))
@@ -19,28 +22,28 @@ def mistake_number(kernel, mistake):
     return re.findall(r"\w+", enumerators).index(mistake)
 
 
-def run_matmul(emulator, mistake="kNone", swizzle_of_a=128):
-    d = emulator.poisoned((64, 64), np.float32)
-    a, b = TensorMap(emulator.upload(A), (64, 64), swizzle_of_a), TensorMap(emulator.upload(B), (64, 64), 128)
+def run_matmul(gpu, mistake="kNone", swizzle_of_a=128):
+    d = gpu.poisoned((64, 64), np.float32)
+    a, b = TensorMap(gpu.upload(A), (64, 64), swizzle_of_a), TensorMap(gpu.upload(B), (64, 64), 128)
     params = [a, b, TensorMap(d, (64, 32), 128), mistake_number("FlawedMatmul", mistake)]
-    emulator.launch("mistakes.cu", "FlawedMatmul", params, threads=256, shared=33 << 10)
+    gpu.launch("mistakes.cu", "FlawedMatmul", params, threads=256, shared=33 << 10)
     return d.numpy()
 
 
-def run_reversal(emulator, mistake="kNone", **launch):
-    reversed_values = emulator.poisoned(64, np.float32)
-    params = [emulator.upload(VALUES), reversed_values, mistake_number("FlawedReversal", mistake)]
-    emulator.launch("mistakes.cu", "FlawedReversal", params, **{"threads": 64, "shared": 256, "early": True, **launch})
+def run_reversal(gpu, mistake="kNone", **launch):
+    reversed_values = gpu.poisoned(64, np.float32)
+    params = [gpu.upload(VALUES), reversed_values, mistake_number("FlawedReversal", mistake)]
+    gpu.launch("mistakes.cu", "FlawedReversal", params, **{"threads": 64, "shared": 256, "early": True, **launch})
     return reversed_values.numpy()
 
 
-def test_a_wrong_swizzle_gives_a_wrong_result(emulator):
-    assert_array_equal(run_matmul(emulator), PRODUCT)
-    assert (run_matmul(emulator, swizzle_of_a=16) != PRODUCT).mean() > 0.5
+def test_a_wrong_swizzle_gives_a_wrong_result(gpu):
+    assert_array_equal(run_matmul(gpu), PRODUCT)
+    assert (run_matmul(gpu, swizzle_of_a=16) != PRODUCT).mean() > 0.5
 
 
-def test_an_accumulator_is_nan_until_its_wait(emulator):
-    assert np.isnan(run_matmul(emulator, "kNoWaitForProduct")).all()
+def test_an_accumulator_is_nan_until_its_wait(gpu):
+    assert np.isnan(run_matmul(gpu, "kNoWaitForProduct")).all()
 
 
 @pytest.mark.parametrize(
@@ -62,16 +65,16 @@ def test_an_accumulator_is_nan_until_its_wait(emulator):
         ("kCopiedMap", "the tensor map is a copy"),
     ],
 )
-def test_a_mistake_in_a_pipeline_is_reported_and_the_device_lives(emulator, mistake, report):
+def test_a_mistake_in_a_pipeline_is_reported_and_the_device_lives(gpu, mistake, report):
     with pytest.raises(DeviceError, match=report):
-        run_matmul(emulator, mistake)
-    assert_array_equal(run_matmul(emulator), PRODUCT)
+        run_matmul(gpu, mistake)
+    assert_array_equal(run_matmul(gpu), PRODUCT)
 
 
-def test_a_report_names_the_line_of_the_kernel(emulator):
+def test_a_report_names_the_line_of_the_kernel(gpu):
     line = SOURCE[: SOURCE.index("pipe.wait()")].count("\n") + 1
     with pytest.raises(DeviceError, match=rf"mistakes\.cu:{line}\b"):
-        run_matmul(emulator, "kTooManyBytes")
+        run_matmul(gpu, "kTooManyBytes")
 
 
 @pytest.mark.parametrize(
@@ -86,15 +89,15 @@ def test_a_report_names_the_line_of_the_kernel(emulator):
         ("kNoWaitForPriorGrid", "call wait_for_prior_grid first"),
     ],
 )
-def test_a_bad_access_is_reported_and_the_device_lives(emulator, mistake, report):
+def test_a_bad_access_is_reported_and_the_device_lives(gpu, mistake, report):
     with pytest.raises(DeviceError, match=report):
-        run_reversal(emulator, mistake)
-    assert_array_equal(run_reversal(emulator), VALUES[::-1])
+        run_reversal(gpu, mistake)
+    assert_array_equal(run_reversal(gpu), VALUES[::-1])
 
 
 @pytest.mark.parametrize("mistake", ["kNoWaitForCopy", "kNoBarrier", "kUnwrittenShared"])
-def test_shared_memory_that_is_not_yet_written_reads_as_nan(emulator, mistake):
-    assert np.isnan(run_reversal(emulator, mistake)).any()
+def test_shared_memory_that_is_not_yet_written_reads_as_nan(gpu, mistake):
+    assert np.isnan(run_reversal(gpu, mistake)).any()
 
 
 @pytest.mark.parametrize(
@@ -107,41 +110,23 @@ def test_shared_memory_that_is_not_yet_written_reads_as_nan(emulator, mistake):
         ({"blocks": 16, "cluster": 16}, "at most 8 blocks"),
     ],
 )
-def test_a_bad_launch_is_refused(emulator, launch, report):
+def test_a_bad_launch_is_refused(gpu, launch, report):
     with pytest.raises(DeviceError, match=report):
-        run_reversal(emulator, **launch)
+        run_reversal(gpu, **launch)
 
 
-@pytest.mark.parametrize(
-    ("shape", "options"),
-    [
-        ((8, 12), {"box": (8, 8)}),
-        ((8, 64), {"box": (8, 4)}),
-        ((300, 8), {"box": (257, 8)}),
-        ((8, 64), {"box": (8, 64), "swizzle": 64}),
-        ((8, 8), {"box": (8, 8), "shape": (0, 8)}),
-        ((8, 8), {"box": (8, 8), "steps": (9, 1)}),
-        ((8, 8), {"box": (8, 8), "fill_with_nan": True}),
-    ],
-    ids=str,
-)
-def test_a_bad_tensor_map_is_refused_as_by_the_real_driver(gpu, shape, options):
-    with pytest.raises(DeviceError, match="cuTensorMapEncodeTiled"):
-        TensorMap(gpu.poisoned(shape, np.uint16), **options)
-
-
-def test_waiting_for_a_block_that_cannot_start_is_a_deadlock(emulator, monkeypatch):
+def test_waiting_for_a_block_that_cannot_start_is_a_deadlock(gpu, monkeypatch):
     monkeypatch.setenv("TREADLE_EMULATED_SMS", "5")
-    state = emulator.upload(np.zeros(2, np.int32))
+    state = gpu.upload(np.zeros(2, np.int32))
     with pytest.raises(DeviceError, match=r"deadlock in test; 1 more blocks cannot start"):
-        emulator.launch("threads.cu", "BlocksInReverse", [state], threads=32, blocks=6)
+        gpu.launch("threads.cu", "BlocksInReverse", [state], threads=32, blocks=6)
 
 
-def test_reading_a_block_that_has_exited_is_reported(emulator):
+def test_reading_a_block_that_has_exited_is_reported(gpu):
     with pytest.raises(DeviceError, match="block 0, which has exited"):
-        emulator.launch("mistakes.cu", "EarlyExit", [], threads=32, blocks=2, cluster=2, shared=16)
+        gpu.launch("mistakes.cu", "EarlyExit", [], threads=32, blocks=2, cluster=2, shared=16)
 
 
-def test_asking_for_more_registers_than_the_block_has_is_a_deadlock(emulator):
+def test_asking_for_more_registers_than_the_block_has_is_a_deadlock(gpu):
     with pytest.raises(DeviceError, match="wait for 72 more registers"):
-        emulator.launch("mistakes.cu", "TooManyRegisters", [], threads=384)
+        gpu.launch("mistakes.cu", "TooManyRegisters", [], threads=384)

@@ -6,7 +6,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+
 from raw_device import DTYPES
+
+pytestmark = pytest.mark.devices("emulated", "cuda")
 
 C_TYPES = {"float32": "float", "float64": "double", "uint16": "uint16_t", "uint32": "uint32_t", "int64": "int64_t"}
 

@@ -3,7 +3,10 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+
 from raw_device import DTYPES, TensorMap, small_integers
+
+pytestmark = pytest.mark.devices("emulated", "cuda")
 
 
 def tile_map(buffer, rows=None, swizzle=128):

@@ -1,8 +1,12 @@
 """Warp exchanges, barriers, clusters and atomics."""
 
 import numpy as np
+import pytest
 from numpy.testing import assert_array_equal
+
 from raw_device import small_integers
+
+pytestmark = pytest.mark.devices("emulated", "cuda")
 
 
 def test_warp_exchanges(gpu):

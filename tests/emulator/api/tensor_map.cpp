@@ -25,6 +25,7 @@ ElementType element_type(CUtensorMapDataType type) {
     case CU_TENSOR_MAP_DATA_TYPE_INT64: return {8, false};
     case CU_TENSOR_MAP_DATA_TYPE_FLOAT16:
     case CU_TENSOR_MAP_DATA_TYPE_BFLOAT16: return {2, true};
+    case CU_TENSOR_MAP_DATA_TYPE_TFLOAT32:
     case CU_TENSOR_MAP_DATA_TYPE_FLOAT32: return {4, true};
     case CU_TENSOR_MAP_DATA_TYPE_FLOAT64: return {8, true};
     default: fault("CUtensorMapDataType ", int(type), " is not modelled");

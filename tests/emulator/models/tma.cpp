@@ -96,12 +96,20 @@ Transfer plain_transfer(const void* global, uint32_t bytes, Access access) {
   return transfer;
 }
 
+// Unlike cvt, TMA sends ties to even.
+void round_to_tf32(Bytes& box) {
+  using TensorFloat32 = MiniFloat<8, 10, 0x3FBFF, true, false>;
+  for (size_t i = 0; i < box.size(); i += sizeof(float))
+    model::put(&box[i], TensorFloat32::encode(model::get<float>(&box[i])) << 13);
+}
+
 // The box as it will lie in shared memory at `destination`.
 Bytes read_global(const Transfer& transfer, uint32_t destination) {
   Bytes box(transfer.bytes);
   if (transfer.fills_with_nan)
     for (uint32_t i = 0; i < transfer.bytes; ++i) box[i] = i % 2 ? 0x7F : 0xF7;
   for (const Run& run : transfer.runs) std::memcpy(&box[run.offset], run.global, run.bytes);
+  if (transfer.type == CU_TENSOR_MAP_DATA_TYPE_TFLOAT32) round_to_tf32(box);
   for (uint32_t offset = 0; offset < transfer.bytes; offset += kChunkBytes) {
     const uint32_t partner = swizzle(destination + offset, transfer.swizzle_bytes) - destination;
     if (partner > offset) std::swap_ranges(&box[offset], &box[offset] + kChunkBytes, &box[partner]);

@@ -1,4 +1,4 @@
-"""Compiles and launches the kernels in ./kernels through NVRTC and the driver, real or emulated, without treadle."""
+"""Compiles and launches primitives/kernels through NVRTC and the driver, real or emulated, without treadle."""
 
 import ctypes
 import functools
@@ -8,7 +8,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
-INCLUDE_DIRECTORIES = [Path(__file__).parent / "kernels", Path(__file__).parents[2] / "kernels"]
+INCLUDE_DIRECTORIES = [Path(__file__).parent / "primitives" / "kernels", Path(__file__).parents[1] / "kernels"]
 
 DTYPES = {
     "Float16": np.float16,
@@ -21,7 +21,7 @@ DTYPES = {
 }
 
 # Values of cuda.h's enumerators.
-MAP_TYPES = {"uint16": 1, "uint32": 2, "int32": 3, "float16": 6, "float32": 7, "bfloat16": 9}
+MAP_TYPES = {"uint16": 1, "uint32": 2, "int32": 3, "float16": 6, "float32": 7, "bfloat16": 9, "tf32": 11}
 MAP_SWIZZLES = {16: 0, 32: 1, 64: 2, 128: 3}
 MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 CLUSTER_DIMENSION = 4
@@ -67,9 +67,9 @@ class Buffer:
 
 
 class TensorMap:
-    """Axes are in NumPy's order. `shape` is the part of the buffer that counts as the tensor; a swizzle of 16 is none."""
+    """Axes are in NumPy's order. `shape` is the part of the buffer that is the tensor; a swizzle of 16 is none."""
 
-    def __init__(self, buffer, box, swizzle=16, shape=None, steps=None, fill_with_nan=False):
+    def __init__(self, buffer, box, swizzle=16, shape=None, steps=None, fill_with_nan=False, element=None):
         def inside_out(ctype, values):
             return (ctype * 5)(*reversed(values))
 
@@ -79,7 +79,7 @@ class TensorMap:
         buffer.device.call(
             "cuTensorMapEncodeTiled",
             c_void_p(encoded),
-            0 if buffer.dtype.itemsize == 1 else MAP_TYPES[buffer.dtype.name],
+            0 if buffer.dtype.itemsize == 1 else MAP_TYPES[element or buffer.dtype.name],
             len(box),
             buffer.address,
             inside_out(c_uint64, shape or buffer.shape),
