@@ -41,24 +41,6 @@ TREADLE_DEVICE Widened<T> widen(T value) {
     return decode_minifloat(value);
 }
 
-/// An inexact result gets an odd last bit, so that rounding it to a narrower format is as good as rounding once.
-template <class T>
-TREADLE_DEVICE float round_to_odd(T value) {
-  if constexpr (kIsSame<T, float> || kIsSame<T, bool>) {
-    return value;
-  } else if constexpr (kIsSame<T, int32_t>) {
-    return round_to_odd(double(value));
-  } else if constexpr (kIsSame<T, int64_t>) {
-    const bool fits_double = value >> 53 == 0 || value >> 53 == -1;
-    return round_to_odd(double(fits_double || value % 2048 == 0 ? value : (value & ~int64_t{2047}) | 2048));
-  } else {
-    const float nearest = float(value);
-    if (nearest == value || value != value) return nearest;
-    const bool rounded_away = ptx::abs(double(nearest)) > ptx::abs(value);
-    return bit_cast<float>((bit_cast<uint32_t>(nearest) - rounded_away) | 1);
-  }
-}
-
 template <class To, class From>
 TREADLE_DEVICE To to_integer(From value) {
   if constexpr (kIsSame<From, bool>) {
@@ -99,9 +81,9 @@ TREADLE_DEVICE To convert(From value) {
   } else if constexpr (kIsWidened<To>) {
     return To(value);
   } else if constexpr (kConvertsInPairs<To>) {
-    return {decltype(To::bits)(ptx::pack<To>(round_to_odd(value), 0))};
+    return {decltype(To::bits)(ptx::pack<To>(float(value), 0))};
   } else {
-    return encode_minifloat<To>(round_to_odd(value));
+    return encode_minifloat<To>(float(value));
   }
 }
 

@@ -126,10 +126,10 @@ View Launches::allocate(Dtype dtype, const Dims& dims, const AxisList& order) {
   return view;
 }
 
-Offer Launches::offer(const Step& step, double efficiency) && {
+Offer Launches::offer(const Step& step, std::string name, double efficiency) && {
   constexpr double kLaunchMicroseconds = 2, kBytesPerMicrosecond = 3e6;
   Candidate candidate{
-      .name = calls.front().source.name,
+      .name = std::move(name),
       .microseconds = kLaunchMicroseconds * static_cast<double>(calls.size()) +
                       static_cast<double>(step.body.bytes_moved()) / (kBytesPerMicrosecond * efficiency),
       .scratch_bytes = scratch_bytes,

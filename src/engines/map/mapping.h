@@ -58,8 +58,8 @@ struct Launches {
 
   /// Scratch memory with packed strides, its axes in `order`.
   View allocate(Dtype dtype, const Dims& dims, const AxisList& order);
-  /// Takes the first kernel's name. `efficiency` is the share of the memory's bandwidth that it reaches.
-  Offer offer(const Step& step, double efficiency = 1) &&;
+  /// `efficiency` is the share of the memory's bandwidth that it reaches.
+  Offer offer(const Step& step, std::string name, double efficiency = 1) &&;
 };
 
 Launch early_launch(const Target& target, int64_t blocks, int threads);

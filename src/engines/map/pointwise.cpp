@@ -82,7 +82,11 @@ KernelCall streaming_call(const Expression& body, Mapping mapping, int block_siz
 
 Offer offer(const Step& step, const Target& target) {
   if (!step.anchors.empty() || step.row_axes != 0 || !step.reductions.empty()) return {};
-  if (!step.block) return Launches{{pointwise_call(step.body, target)}}.offer(step);
+  if (!step.block) {
+    KernelCall call = pointwise_call(step.body, target);
+    const char* name = call.launch.shared_bytes > 0 ? "transposed" : "direct";
+    return Launches{{std::move(call)}}.offer(step, name);
+  }
 
   if (store_order(step.body).back() != step.block.axis) return decline("its blocks do not lie along the fastest axis");
   const Expression body = arranged(step.body);
@@ -90,7 +94,7 @@ Offer offer(const Step& step, const Target& target) {
   if (!lanes_hold_block(step.block.size, mapping.width)) {
     return decline("blocks of {} do not fit a warp whose lanes take {} elements each", step.block.size, mapping.width);
   }
-  return Launches{{streaming_call(body, mapping, step.block.size, target)}}.offer(step);
+  return Launches{{streaming_call(body, mapping, step.block.size, target)}}.offer(step, "blocks");
 }
 
 }  // namespace

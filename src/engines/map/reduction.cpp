@@ -98,7 +98,8 @@ Offer offer(const Step& step, const Target& target) {
   if (step.reductions.size() > 1) return decline("it reduces over one set of axes, not {}", step.reductions.size());
   Launches launches;
   add_reduction(step.body, step.reductions.front(), target, launches);
-  return std::move(launches).offer(step);
+  const char* name = launches.calls.size() > 1 ? "split" : "whole";
+  return std::move(launches).offer(step, name);
 }
 
 }  // namespace

@@ -63,7 +63,8 @@ class RowPlanner {
         launch.arguments.bytes().size() > Arguments::kMaxBytes) {
       return decline("its operands need more shared memory or launch arguments than a kernel has");
     }
-    return std::move(launches_).offer(step_, efficiency);
+    const int64_t points = kernel_.mapping.runs * kernel_.mapping.width / kernel_.results();
+    return std::move(launches_).offer(step_, format("{}x{}", kernel_.splits * kernel_.members, points), efficiency);
   }
 
  private:
