@@ -53,4 +53,14 @@ TREADLE_DEVICE T reduce_lanes(T value, Combine combine) {
   return value;
 }
 
+// The sum of the values of this lane and the lanes before it.
+TREADLE_DEVICE int sum_through_lane(int value) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpThreads; distance *= 2) {
+    const int earlier = ptx::shuffle_up(value, distance);
+    if (ptx::lane_index() >= distance) value += earlier;
+  }
+  return value;
+}
+
 }  // namespace treadle::kernels

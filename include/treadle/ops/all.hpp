@@ -3,6 +3,8 @@
 
 #include "treadle/ops/attention.hpp"
 #include "treadle/ops/matmul.hpp"
+#include "treadle/ops/moe_grouped_matmul.hpp"
+#include "treadle/ops/moe_mlp.hpp"
 #include "treadle/ops/pointwise.hpp"
 
 namespace treadle::graph {
@@ -18,6 +20,8 @@ template <class Self>
 using Operations = AllOf<
     AttentionOperations<Self>,
     MatmulOperations<Self>,
+    MoeGroupedMatmulOperations<Self>,
+    MoeMlpOperations<Self>,
     PointwiseOperations<Self>,
     NoOperations>;
 // clang-format on

@@ -3,6 +3,8 @@
 from treadle._compiled_module import GraphBase
 from treadle._operations import attention as _attention
 from treadle._operations import matmul as _matmul
+from treadle._operations import moe_grouped_matmul as _moe_grouped_matmul
+from treadle._operations import moe_mlp as _moe_mlp
 from treadle._operations import pointwise as _pointwise
 
 
@@ -13,6 +15,10 @@ class Operations(GraphBase):
     sdpa_backward = _attention.sdpa_backward
     scaled_dot_product_flash_attention_backward = _attention.scaled_dot_product_flash_attention_backward
     matmul = _matmul.matmul
+    moe_grouped_matmul = _moe_grouped_matmul.moe_grouped_matmul
+    moe_grouped_matmul_bwd = _moe_grouped_matmul.moe_grouped_matmul_bwd
+    moe_mlp = _moe_mlp.moe_mlp
+    moe_mlp_backward = _moe_mlp.moe_mlp_backward
     add = _pointwise.add
     sub = _pointwise.sub
     mul = _pointwise.mul

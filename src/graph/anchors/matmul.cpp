@@ -6,33 +6,137 @@
 namespace treadle {
 namespace {
 
-Dims batch_dims(const Dims& dims) { return {dims.begin(), dims.end() - 2}; }
+/// The bits that a value of a narrow type adds to the significand of a product; more than bf16 has for other types.
+int significant_bits(Dtype dtype) {
+  switch (dtype) {
+    case Dtype::kE8M0: return 0;
+    case Dtype::kE2M1: return 2;
+    case Dtype::kE5M2:
+    case Dtype::kInt4: return 3;
+    case Dtype::kE4M3: return 4;
+    case Dtype::kInt8:
+    case Dtype::kUint8:
+    case Dtype::kBFloat16: return 8;
+    default: return 64;
+  }
+}
+
+bool is_small_integer(Dtype dtype) { return is_integer(dtype) && bits_of(dtype) <= 8; }
+
+bool holds_exactly(Dtype to, Dtype from) {
+  if (to == from || to == widened(from)) return true;
+  const bool is_wide_float = is_floating(to) && bits_of(to) >= 16;
+  return is_wide_float && bits_of(from) <= 8 && widened(from) != Dtype::kBool && from != Dtype::kE8M0;
+}
+
+Value argument_of(Value value, int position) {
+  return {value.builder, (*value.builder)[value].term.arguments[position]};
+}
+
+/// Looks through the casts that change no value.
+Value unwidened(Value value) {
+  if ((*value.builder)[value].term.kind != Term::Kind::kCast) return value;
+  const Value source = unwidened(argument_of(value, 0));
+  return source.dims() == value.dims() && holds_exactly(value.dtype(), source.dtype()) ? source : value;
+}
+
+/// Data times scales, as in MXFP8 and NVFP4, often has so few bits that it can go to the tensor cores as it is.
+bool fits_bfloat16(Value value) {
+  const Term term = (*value.builder)[value].term;
+  if (term.kind != Term::Kind::kApply || term.function != Function::kMul || term.dtype != Dtype::kFloat32) return false;
+  const auto bits = [&](int position) { return significant_bits(unwidened(argument_of(value, position)).dtype()); };
+  return bits(0) + bits(1) <= significant_bits(Dtype::kBFloat16);
+}
+
+Dims batch_dims_of(const Dims& dims) { return {dims.begin(), dims.end() - 2}; }
 
 Dims matrix_dims(Dims batch, int64_t rows, int64_t columns) {
   batch.insert(batch.end(), {rows, columns});
   return batch;
 }
 
-View matrix_view(Value value, const Dims& batch, Dtype accumulate) {
-  if (widened(value.dtype()) != accumulate) value = cast(value, accumulate);
-  const View view = value.builder->stored(value);
-  return view.broadcast_to(matrix_dims(batch, view.dims.end()[-2], view.dims.back()));
+View transposed(View view) {
+  std::swap(view.dims.end()[-2], view.dims.back());
+  std::swap(view.strides.end()[-2], view.strides.back());
+  return view;
 }
 
 }  // namespace
 
+Factor Factor::transposed() const {
+  Factor result{treadle::transposed(view), selection};
+  if (selection) result.selection->axis = 1 - selection->axis;
+  if (scales) result.scales = {treadle::transposed(scales->view), scales->block_columns, scales->block_rows};
+  return result;
+}
+
 std::string Matmul::describe() const {
-  return format("matmul {} {} x {} {}", name_of(a.dtype), a.dims, name_of(b.dtype), b.dims);
+  return format("{}matmul {} {} x {} {}", groups ? "grouped " : "", name_of(a.view.dtype), a.view.dims,
+                name_of(b.view.dtype), b.view.dims);
+}
+
+std::vector<BufferId> Matmul::reads() const {
+  std::vector<BufferId> buffers;
+  for (const Factor* factor : {&a, &b}) {
+    buffers.push_back(factor->view.buffer);
+    if (factor->selection) buffers.push_back(factor->selection->indices.buffer);
+    if (factor->scales) buffers.push_back(factor->scales->view.buffer);
+  }
+  if (groups) buffers.push_back(groups->offsets.buffer);
+  if (result_rows) buffers.push_back(result_rows->buffer);
+  return buffers;
+}
+
+bool Matmul::shares_work_with(const Anchor& other) const {
+  const auto* product = dynamic_cast<const Matmul*>(&other);
+  return product != nullptr && sum_dtype == product->sum_dtype && groups == product->groups &&
+         result_rows == product->result_rows && (a == product->a || b == product->b);
+}
+
+Dtype sum_dtype_of(Dtype compute, Value a, Value b) {
+  if (compute == Dtype::kBool) return Dtype::kInt32;
+  if (is_complex(compute) || !(is_complex(a.dtype()) || is_complex(b.dtype()))) return compute;
+  return compute == Dtype::kFloat64 ? Dtype::kComplex128 : Dtype::kComplex64;
+}
+
+Factor factor_of(Value value, Dtype accumulate) {
+  const auto is_taken = [&](Dtype dtype) {
+    return widened(dtype) == accumulate || (accumulate == Dtype::kFloat32 && is_small_integer(dtype));
+  };
+  if (const Value source = unwidened(value); is_taken(source.dtype())) value = source;
+  if (accumulate == Dtype::kFloat32 && fits_bfloat16(value)) value = cast(value, Dtype::kBFloat16);
+  return {value.builder->stored(is_taken(value.dtype()) ? value : cast(value, accumulate))};
 }
 
 Value matmul(Value a, Value b, Dtype accumulate) {
-  if (accumulate == Dtype::kBool) return cast(matmul(a, b, Dtype::kInt32), accumulate);
-  const Dims batch = *broadcast_dims(batch_dims(a.dims()), batch_dims(b.dims()));
+  accumulate = sum_dtype_of(accumulate, a, b);
+  const Dims batch = *broadcast_dims(batch_dims_of(a.dims()), batch_dims_of(b.dims()));
   auto product = std::make_shared<Matmul>();
-  product->a = matrix_view(a, batch, accumulate);
-  product->b = matrix_view(b, batch, accumulate);
+  product->a = factor_of(a, accumulate);
+  product->b = factor_of(b, accumulate);
+  product->sum_dtype = accumulate;
+  for (Factor* factor : {&product->a, &product->b}) {
+    factor->view = factor->view.broadcast_to(matrix_dims(batch, factor->extent(0), factor->extent(1)));
+  }
   const Dims dims = matrix_dims(batch, product->rows(), product->columns());
   return a.builder->anchor(std::move(product), dims, accumulate);
+}
+
+Value grouped_matmul(Builder& builder, Matmul product, std::optional<int64_t> result_rows) {
+  const int64_t batches = product.has_groups(Groups::Axis::kDepth) ? product.groups->count : 1;
+  product.a.view = product.a.view.broadcast_to({batches, product.rows(), product.depth()});
+  product.b.view =
+      product.b.view.broadcast_to({std::max(batches, product.b.view.dims[0]), product.depth(), product.columns()});
+  const Dims dims{batches, result_rows.value_or(product.rows()), product.columns()};
+  const Dtype dtype = product.sum_dtype;
+  if (product.rows() == 0) return broadcast(builder.constant(0, dtype), dims);
+  return builder.anchor(std::make_shared<Matmul>(std::move(product)), dims, dtype);
+}
+
+Factor select_rows(Factor factor, const View& indices) {
+  factor.selection = {indices, 0, factor.extent(0)};
+  factor.view.dims.end()[-2] = indices.dims[0];
+  return factor;
 }
 
 }  // namespace treadle

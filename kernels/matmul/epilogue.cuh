@@ -1,0 +1,387 @@
+// Runs a step's body on a tile's sums, where they are. Each warp works alone, a chunk at a time, so there is no
+// barrier; what the body reads is fetched before the main loop or a chunk ahead.
+#pragma once
+
+#include "matmul/partials.cuh"
+#include "matmul/tiles.cuh"
+#include "primitives/tma.cuh"
+
+namespace treadle::kernels::matmul {
+
+/// The fast ways to an operand, whose elements have 1, 2 or 4 bytes. Any other is left to GeneralIo.
+enum class Access {
+  kPerRow,     ///< Constant along each row, and held in registers.
+  kPerColumn,  ///< Constant down each column. A lane holds two columns of each chunk, for the whole warp.
+  kStaged,     ///< Its rows are contiguous, and pass through shared memory.
+};
+
+template <class T, class Body>
+class Epilogue {
+  static constexpr int kRank = Body::kRank;
+  static constexpr int kOperands = Body::OperandSpecs::kSize;
+  static constexpr int kChunks = T::kTileColumns / kChunkColumns;  ///< In a band.
+
+  template <int kIndex, Role kRole>
+  static constexpr bool kIsStaged =
+      kHasAccess<Body, kIndex, Access::kStaged> && OperandAt<Body, kIndex>::kRole == kRole;
+
+  struct StagedSoFar {
+    int operands, bytes, loads;
+  };
+
+  template <int kEnd>
+  static TREADLE_HOST_DEVICE constexpr StagedSoFar staged_before() {
+    if constexpr (kEnd == 0) {
+      return {};
+    } else {
+      const StagedSoFar earlier = staged_before<kEnd - 1>();
+      if (!kHasAccess<Body, kEnd - 1, Access::kStaged>) return earlier;
+      constexpr bool kIsLoad = kIsStaged<kEnd - 1, Role::kLoad>;
+      constexpr int kBytes = kChunkRows * kChunkColumns * sizeof(ElementAt<Body, kEnd - 1>);
+      return {earlier.operands + 1, earlier.bytes + kBytes * (kIsLoad ? kLoadBuffers : T::kStoreBuffers),
+              earlier.loads + kIsLoad};
+    }
+  }
+
+ public:
+  /// One warp's buffers.
+  struct Buffers {
+    static constexpr int kBytes = staged_before<kOperands>().bytes;
+    static constexpr int kAlignment = 1024;
+    uint32_t address;
+  };
+
+  /// `first_row` is the warp's within a tile.
+  TREADLE_DEVICE Epilogue(const HopperParams& params, const Operands<Body>& operands, Buffers buffers, int first_row)
+      : p_(params), operands_(operands), buffers_(buffers), first_row_(first_row) {}
+
+  TREADLE_DEVICE bool has_points(const Work& work) const {
+    return work.row + first_row_ < work.row_end && work.column < p_.schedule.columns;
+  }
+
+  /// Starts the loads, and waits for none of them.
+  TREADLE_DEVICE void prepare(const Work& work) {
+    work_ = work;
+    origin_ = matrix_origin<kRank>(p_.result, work.batch);
+    if constexpr (T::kMapsRows) {
+#pragma unroll
+      for (int band = 0; band < T::kBands; ++band) {
+        const int row = band_row(band) + ptx::lane_index() % kChunkRows;
+        mapped_rows_[band] = looked_up(p_.result.rows, row, row < work.row_end);
+      }
+    }
+    for_each_index<kOperands>([&](auto index) { this->template hold<decltype(index)::kValue>(); });
+#pragma unroll
+    for (int position = 0; position < kLoadBuffers; ++position) fetch(position);
+  }
+
+  TREADLE_DEVICE void run(typename T::Sums& sums) {
+    for_each_index<T::kBands>([&](auto band) { run_band(band.kValue, sums[band.kValue]); });
+  }
+
+  /// Shared memory must outlive the stores that read it.
+  TREADLE_DEVICE void drain() const {
+    if (ptx::elect_one()) ptx::bulk_wait_read<0>();
+  }
+
+ private:
+  static constexpr bool kHasStagedLoads = staged_before<kOperands>().loads > 0;
+  static constexpr int kReductions = T::Partials::kSize;
+
+  struct SlicePoints {
+    static constexpr int kCount = kSliceValues;
+    Point<kRank> origin;
+    int rows[2];
+    int column, columns;
+
+    TREADLE_DEVICE Point<kRank> operator[](int i) const {
+      return point_in(origin, rows[Slice::row_half(i)], column + Slice::column(i), columns);
+    }
+  };
+
+  struct Io : GeneralIo<Body, SlicePoints> {
+    using Base = GeneralIo<Body, SlicePoints>;
+    Epilogue& owner;
+    const typename T::Band& sums;  ///< The chunk is at its front.
+    int band, chunk;
+    int first_column;  ///< Within the chunk.
+
+    template <int kProduct>
+    TREADLE_DEVICE auto anchor() const {
+      return make_vec<kSliceValues>([&](int i) { return sums[(kProduct * T::kTileColumns + first_column) / 2 + i]; });
+    }
+
+    template <int kIndex>
+    TREADLE_DEVICE auto read() const {
+      using Element = ElementAt<Body, kIndex>;
+      const uint32_t* held = owner.held_[kIndex];
+      if constexpr (kHasAccess<Body, kIndex, Access::kPerRow>) {
+        return make_vec<kSliceValues>([&](int i) { return from_word<Element>(held[2 * band + Slice::row_half(i)]); });
+      } else if constexpr (kHasAccess<Body, kIndex, Access::kPerColumn>) {
+        return spread_columns(make_vec<2>([&](int i) { return from_word<Element>(held[i]); }));
+      } else if constexpr (kHasAccess<Body, kIndex, Access::kStaged>) {
+        return owner.template staged<kIndex>(band * kChunks + chunk).read(first_column);
+      } else {
+        return Base::template read<kIndex>();
+      }
+    }
+
+    template <int kIndex, class Values>
+    TREADLE_DEVICE void store(const Values& values) const {
+      if constexpr (kHasAccess<Body, kIndex, Access::kStaged>)
+        owner.template staged<kIndex>(owner.stored_chunks_).write(first_column, broadcast<kSliceValues>(values));
+      else
+        Base::template store<kIndex>(values);
+    }
+
+    template <int kYield, class Values>
+    TREADLE_DEVICE void yield(const Values& values) const {
+      const bool is_whole = !T::kMapsRows && owner.band_row(band) + kChunkRows <= owner.work_.row_end &&
+                            this->points.column + kSliceColumns <= this->points.columns;
+      for_each_index<kReductions>([&](auto index) {
+        using Partial = TypeAt<decltype(index)::kValue, typename T::Partials>;
+        if constexpr (Partial::kYield == kYield) {
+          auto inside = broadcast<kSliceValues>(values);
+          if (!is_whole) {
+            inside =
+                make_vec<kSliceValues>([&](int i) { return this->points[i].inside ? values[i] : Partial::identity(); });
+          }
+          Partial::add(owner.states_[index.kValue], inside, owner.partial_place(index.kValue, band),
+                       this->points.column);
+        }
+      });
+    }
+
+    /// A block is T::kBlockColumns of a row, which lie in the four lanes of that row.
+    template <class Reducer, class Values>
+    TREADLE_DEVICE auto block_reduce(const Values& values) const {
+      constexpr int kBlockValues = T::kBlockColumns / 2;  // Of both rows.
+      const auto totals = make_vec<2 * kSliceValues / kBlockValues>([&](int which) {
+        const auto own = make_vec<kBlockValues / 2>(
+            [&](int i) { return values[which / 2 * kBlockValues + i / 2 * 4 + which % 2 * 2 + i % 2]; });
+        return reduce_lanes<kLanesPerRow>(Reducer::of(own), [](auto a, auto b) { return Reducer::combine(a, b); });
+      });
+      return make_vec<kSliceValues>([&](int i) { return totals[i / kBlockValues * 2 + Slice::row_half(i)]; });
+    }
+
+    template <int kIndex, class Values, class Offsets, class Mask>
+    TREADLE_DEVICE void block_scatter(const Values& values, const Offsets& offsets, const Mask& mask) const {
+      Base::template scatter<kIndex>(values, offsets, make_vec<kSliceValues>([&](int i) {
+                                       return Slice::column_offset(i) % T::kBlockColumns == 0 &&
+                                              ptx::lane_index() % kLanesPerRow == 0 && mask[i];
+                                     }));
+    }
+
+    template <class Element>
+    TREADLE_DEVICE Vec<Element, kSliceValues> spread_columns(const Vec<Element, 2>& own) const {
+      Vec<Element, kSliceValues> values{};
+#pragma unroll
+      for (int i = 0; i < kSliceValues; i += 4) {
+        const int holder = (first_column + Slice::column(i)) / 2;
+        Vec<Element, 2> pair;
+        if constexpr (sizeof(Element) == 4)
+          pair = make_vec<2>([&](int j) { return ptx::shuffle(own[j], holder); });
+        else
+          pair = {{ptx::shuffle(own.words[0], holder)}};
+        insert(values, i, pair);
+        insert(values, i + 2, pair);
+      }
+      return values;
+    }
+  };
+
+  template <class Element>
+  using Raw = Conditional<sizeof(Element) == 4, uint32_t, Piece<sizeof(Element)>>;
+
+  template <class Element>
+  static TREADLE_DEVICE Element from_word(uint32_t word) {
+    return bit_cast<Element>(Raw<Element>(word));
+  }
+
+  TREADLE_DEVICE int band_row(int band) const { return work_.row + first_row_ + band * kFragmentRows; }
+
+  /// The result's row for one of the warp's rows of a band. The whole warp calls it.
+  TREADLE_DEVICE int result_row(int band, int own_row) const {
+    if constexpr (T::kMapsRows) return ptx::shuffle(band == 0 ? mapped_rows_[0] : mapped_rows_[T::kBands - 1], own_row);
+    return band_row(band) + own_row < work_.row_end ? band_row(band) + own_row : kNowhere;
+  }
+
+  TREADLE_DEVICE int thread_row(int band, int half) const {
+    return result_row(band, ptx::lane_index() / kLanesPerRow + 8 * half);
+  }
+
+  template <int kIndex>
+  TREADLE_DEVICE StagedChunk<ElementAt<Body, kIndex>> staged(uint32_t position) const {
+    using Tile = typename StagedChunk<ElementAt<Body, kIndex>>::Tile;
+    constexpr int kBuffers = kIsStaged<kIndex, Role::kLoad> ? kLoadBuffers : T::kStoreBuffers;
+    constexpr int kOffset = staged_before<kIndex>().bytes;
+    return {Tile{buffers_.address + kOffset + position % kBuffers * Tile::kBytes}};
+  }
+
+  template <int kIndex>
+  TREADLE_DEVICE const StagedParams& staged_params() const {
+    constexpr int kPosition = staged_before<kIndex>().operands;
+    return p_.staged[kPosition];
+  }
+
+  template <int kIndex>
+  TREADLE_DEVICE GlobalChunk<ElementAt<Body, kIndex>> global(int column) const {
+    const auto& operand = operands_[kIndex];
+    return {static_cast<ElementAt<Body, kIndex>*>(operand.pointer()) + origin_.offset_in(operand) + column,
+            operand.strides[kRank - 2], p_.schedule.columns - column, staged_params<kIndex>().is_aligned};
+  }
+
+  TREADLE_DEVICE PartialPlace partial_place(int reduction, int band) const {
+    const ScheduleParams& schedule = p_.schedule;
+    return {p_.partials[reduction],
+            T::kGrouping == Grouping::kRows ? 0 : work_.batch,
+            T::kMapsRows ? p_.result.rows.limit : schedule.rows,
+            schedule.columns,
+            band_row(band),
+            work_.column / T::kTileColumns,
+            ceil_div(schedule.columns, int{T::kTileColumns})};
+  }
+
+  /// Positions outside the product read a neighbour's value, which nothing uses.
+  template <int kIndex>
+  TREADLE_DEVICE void hold() {
+    using Element = ElementAt<Body, kIndex>;
+    const auto& operand = operands_[kIndex];
+    const auto word_at = [&](int position, int axis) {
+      return load_element<Raw<Element>>(operand.pointer(),
+                                        origin_.offset_in(operand) + position * operand.strides[axis]);
+    };
+    if constexpr (kHasAccess<Body, kIndex, Access::kPerRow>) {
+#pragma unroll
+      for (int i = 0; i < 2 * T::kBands; ++i) held_[kIndex][i] = word_at(max(thread_row(i / 2, i % 2), 0), kRank - 2);
+    } else if constexpr (kHasAccess<Body, kIndex, Access::kPerColumn>) {
+#pragma unroll
+      for (int i = 0; i < 2 * kChunks; ++i) {
+        const int column = work_.column + i / 2 * kChunkColumns + 2 * ptx::lane_index() + i % 2;
+        held_[kIndex][i] = word_at(min(column, p_.schedule.columns - 1), kRank - 1);
+      }
+    } else if constexpr (kIsStaged<kIndex, Role::kLoad>) {
+      prefetch(global<kIndex>(work_.column));
+    }
+  }
+
+  template <class Element>
+  TREADLE_DEVICE void prefetch(const GlobalChunk<Element>& tile) const {
+    constexpr int kLineColumns = 128 / sizeof(Element);
+#pragma unroll
+    for (int band = 0; band < T::kBands; ++band) {
+      const int row = result_row(band, ptx::lane_index() % kChunkRows);
+#pragma unroll
+      for (int first = 0; first < T::kTileColumns; first += kWarpThreads / kChunkRows * kLineColumns) {
+        const int column = first + ptx::lane_index() / kChunkRows * kLineColumns;
+        if (row != kNowhere && column < min(tile.columns, int{T::kTileColumns})) {
+          ptx::prefetch_l2(tile.first + row * tile.row_stride + column);
+        }
+      }
+    }
+  }
+
+  /// `position` counts the chunks of all bands.
+  TREADLE_DEVICE void fetch(int position) const {
+    if constexpr (kHasStagedLoads) {
+      for_each_index<kOperands>([&](auto index) {
+        constexpr int kIndex = decltype(index)::kValue;
+        if constexpr (kIsStaged<kIndex, Role::kLoad>) {
+          if (position >= T::kBands * kChunks) return;
+          staged<kIndex>(position).fetch(global<kIndex>(work_.column + position % kChunks * kChunkColumns),
+                                         [&](int row) { return result_row(position / kChunks, row); });
+        }
+      });
+      ptx::copy_async_commit();
+    }
+  }
+
+  template <int kIndex>
+  TREADLE_DEVICE void flush(int band, int column) const {
+    const auto chunk = staged<kIndex>(stored_chunks_);
+    const StagedParams& params = staged_params<kIndex>();
+    if constexpr (kRank <= 5 && !T::kMapsRows) {
+      // TMA clips at the end of the tensor, but not at the end of a group.
+      if (params.has_map && (T::kGrouping != Grouping::kRows || band_row(band) + kChunkRows <= work_.row_end)) {
+        int at[kRank] = {column, band_row(band)};
+#pragma unroll
+        for (int axis = 2; axis < kRank; ++axis) at[axis] = origin_.coordinates[kRank - 1 - axis];
+        if (ptx::elect_one()) tma::store(chunk.tile, params.map, at);
+        return;
+      }
+    }
+    chunk.flush(global<kIndex>(column), [&](int row) { return result_row(band, row); });
+  }
+
+  TREADLE_DEVICE void run_chunk(int band, int chunk, const typename T::Band& sums, const int (&rows)[2]) {
+    const int column = work_.column + chunk * kChunkColumns;
+    if (ptx::elect_one()) ptx::bulk_wait_read<T::kStoreBuffers - 1>();
+    ptx::sync_warp();
+#pragma unroll
+    for (int first = 0; first < kChunkColumns; first += kSliceColumns) {
+      const SlicePoints points{origin_, {rows[0], rows[1]}, column + first, p_.schedule.columns};
+      Io io{{operands_, points}, *this, sums, band, chunk, first};
+      Body::run(io);
+    }
+    ptx::fence_proxy_async();
+    ptx::sync_warp();
+    for_each_index<kOperands>([&](auto index) {
+      if constexpr (kIsStaged<decltype(index)::kValue, Role::kStore>) flush<decltype(index)::kValue>(band, column);
+    });
+    if (ptx::elect_one()) ptx::bulk_commit();
+    ++stored_chunks_;
+  }
+
+  /// Brings the next chunk's registers to the front. That lets a long body be compiled once, in a loop; in an unrolled
+  /// loop it costs nothing.
+  TREADLE_DEVICE void advance(typename T::Band& sums) {
+    constexpr int kStep = kChunkColumns / 2;
+#pragma unroll
+    for (int i = 0; i < T::Band::kRegisters; ++i) {
+      if (i % (kChunks * kStep) + kStep < kChunks * kStep) sums[i] = sums[i + kStep];
+    }
+    for_each_index<kOperands>([&](auto index) {
+      if constexpr (kHasAccess<Body, decltype(index)::kValue, Access::kPerColumn>) {
+        uint32_t* held = held_[index.kValue];
+        const auto before = make_vec<2 * kChunks>([&](int i) { return held[i]; });
+#pragma unroll
+        for (int i = 0; i < 2 * kChunks; ++i) held[i] = before[(i + 2) % (2 * kChunks)];
+      }
+    });
+  }
+
+  TREADLE_DEVICE void run_band(int band, typename T::Band& sums) {
+    const int rows[2] = {thread_row(band, 0), thread_row(band, 1)};
+    const bool has_rows = band_row(band) < work_.row_end;
+    for_each_index<kReductions>([&](auto index) {
+      using Partial = TypeAt<decltype(index)::kValue, typename T::Partials>;
+      states_[index.kValue][0] = states_[index.kValue][1] = Partial::identity();
+    });
+    constexpr int kUnrolled = T::kUnrollsEpilogue ? kChunks : 1;
+#pragma unroll kUnrolled
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      if constexpr (kHasStagedLoads) ptx::copy_async_wait<kLoadBuffers - 1>();
+      if (has_rows && work_.column + chunk * kChunkColumns < p_.schedule.columns) run_chunk(band, chunk, sums, rows);
+      fetch(band * kChunks + chunk + kLoadBuffers);
+      advance(sums);
+    }
+    for_each_index<kReductions>([&](auto index) {
+      using Partial = TypeAt<decltype(index)::kValue, typename T::Partials>;
+      if (has_rows) Partial::finish(states_[index.kValue], partial_place(index.kValue, band), rows);
+    });
+  }
+
+  const HopperParams& p_;
+  const Operands<Body>& operands_;
+  Buffers buffers_;
+  int first_row_;
+  uint32_t stored_chunks_ = 0;
+
+  Work work_;
+  Point<kRank> origin_;
+  int mapped_rows_[T::kBands];
+  uint32_t held_[kOperands + 1][2 * (kChunks + T::kBands)];
+  float states_[kReductions + 1][2];
+};
+
+}  // namespace treadle::kernels::matmul

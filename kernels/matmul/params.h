@@ -1,0 +1,181 @@
+// The launch arguments of the matmul kernels. Both factors are described as lines by depth: a line is a row of `a` or
+// a column of `b`, and depth is the axis that is summed over.
+#pragma once
+
+#include "numeric/divisor.h"
+#include "types.h"
+
+namespace treadle::kernels::matmul {
+
+inline constexpr int kLineAxis = 0;
+inline constexpr int kDepthAxis = 1;
+inline constexpr int kMaxBatchRank = 10;
+
+/// Finds one coordinate from the number of a batch entry.
+struct BatchAxis {
+  Divisor inner_entries, extent;
+
+  TREADLE_HOST_DEVICE int coordinate(int batch) const { return extent.remainder(inner_entries.quotient(batch)); }
+};
+
+/// Positions along an axis, read from memory.
+struct IndexParams {
+  const int32_t* indices;  ///< Null if each position stands for itself.
+  int64_t stride;
+  int limit;
+};
+
+/// A factor that is read an element at a time.
+struct StridedParams {
+  const void* data;
+  int64_t strides[2];
+  IndexParams selections[2];
+  int batch_rank;
+  BatchAxis batch_axes[kMaxBatchRank];
+  int64_t batch_strides[kMaxBatchRank];
+};
+
+enum class Grouping { kNone, kRows, kDepth };
+
+struct GroupParams {
+  const void* offsets;
+  int64_t stride;
+  int offset_count;
+  int count;
+  bool is_int64;
+};
+
+/// Tiles here are those of a whole cluster, whose blocks lie side by side or one below the other.
+struct ScheduleParams {
+  int rows, columns, depth;
+  int cluster_rows, cluster_columns;
+  int batches;
+  int row_tiles, column_tiles;
+  Divisor batch_tiles;
+  /// Tiles are taken a band of rows at a time, and down each column of the band, so that a wave shares factors in L2.
+  Divisor band_rows, band_tiles;
+  /// Each tile from `whole_tiles` on is split along the depth.
+  int whole_tiles;
+  Divisor parts;
+  GroupParams groups;
+};
+
+/// Where the points of a tile lie in the epilogue's box.
+struct ResultParams {
+  BatchAxis batch_axes[kMaxBatchRank];
+  IndexParams rows;
+};
+
+struct GenericParams {
+  ScheduleParams schedule;
+  StridedParams a, b;
+  ResultParams result;
+};
+
+// ---- Repacking ----
+
+inline constexpr int kRepackThreads = 256;
+inline constexpr int kRepackPiecesPerThread = 2;
+inline constexpr int kMaxRepackJobs = 3;
+
+/// Writes [plane][batch][outer][inner], in pieces of 16 bytes.
+struct RepackJob {
+  StridedParams from;  ///< Its axes are outer and inner.
+  void* to;
+  int64_t plane_pieces;
+  int outer_extent, inner_extent;
+  int row_pieces;  ///< From one row of `to` to the next.
+  bool reads_vectors;
+  /// Threads take the pieces down a strip of rows, then along it. Strips are one row high unless they transpose.
+  Divisor strip_rows, strip_pieces, strips;
+  int piece_count;
+  int first_block;
+};
+
+struct RepackParams {
+  RepackJob jobs[kMaxRepackJobs];
+  int job_count;
+};
+
+// ---- Routing ----
+
+inline constexpr int kRoutingWarps = 8;
+
+struct RoutingParams {
+  const void *choices, *weights;
+  int64_t choice_stride, weight_stride;
+  int32_t *offsets, *slots, *tokens, *rows;
+  float* row_weights;
+  int32_t* block_counts;  ///< [block][expert]. Null if there is one block.
+  int slot_count, warp_slots;
+  int experts;
+  Divisor top;
+  bool only_counts;
+};
+
+// ---- Hopper ----
+
+inline constexpr int kConsumers = 2;  ///< Warpgroups.
+inline constexpr int kConsumerWarps = 4 * kConsumers;
+inline constexpr int kDepthBytes = 128;  ///< Of one stage.
+/// The epilogue works on one warp's part of the tile a chunk at a time.
+inline constexpr int kChunkRows = 16;
+inline constexpr int kChunkColumns = 64;
+inline constexpr int kLoadBuffers = 2;
+inline constexpr int kMaxStagedOperands = 4;
+inline constexpr int kMapBatchRank = 2;
+
+/// A tensor map over (inner, outer, two batch axes, plane).
+struct FactorMap {
+  TensorMap map;
+  BatchAxis batch_axes[kMapBatchRank];
+};
+
+/// Which factor, if any, the producers gather in place of loading it by TMA.
+enum class Gathered { kNeither, kA, kB };
+
+struct GatherParams {
+  const void* data;
+  IndexParams rows;
+  int row_stride;
+  int columns;
+};
+
+struct ScaleParams {
+  StridedParams scales;
+  Divisor block_lines;
+};
+
+/// An operand of the epilogue that passes through shared memory.
+struct StagedParams {
+  TensorMap map;
+  bool has_map;
+  bool is_aligned;  ///< Its rows start on 16 bytes.
+};
+
+inline constexpr int kFlagWords = 8;
+
+/// Where the parts of split tiles leave their sums.
+struct SplitParams {
+  void* sums;
+  uint32_t* flags;
+};
+
+inline constexpr int kMaxReductions = 4;
+
+struct HopperParams {
+  FactorMap a, b[2];
+  StagedParams staged[kMaxStagedOperands];
+  ScheduleParams schedule;
+  SplitParams split;
+  float* partials[kMaxReductions];
+  GatherParams gather;
+  ResultParams result;
+  ScaleParams a_scales, b_scales;
+};
+
+/// An fp32 factor is the sum of bf16 planes, where plane p counts 2^(-8p) times.
+inline constexpr int kMaxPlanes = 3;
+inline constexpr float kPlaneRatio = 256;
+
+}  // namespace treadle::kernels::matmul

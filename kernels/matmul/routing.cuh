@@ -1,0 +1,109 @@
+// A stable counting sort of tokens' choices by expert. Each warp owns a range of slots and a counter for each expert.
+// With several blocks it runs twice: first to count, then to place.
+#pragma once
+
+#include "fusion/fusion.cuh"
+#include "matmul/params.h"
+#include "primitives/shared.cuh"
+#include "primitives/threads.cuh"
+
+namespace treadle::kernels::matmul {
+
+/// Config: Choice, Weight.
+template <class Config>
+class Routing {
+ public:
+  using Params = RoutingParams;
+  static constexpr int kThreads = kRoutingWarps * kWarpThreads;
+  static constexpr int kBlocksPerSm = 1;
+
+  static TREADLE_DEVICE void run(const Params& p) {
+    ptx::wait_for_prior_grid();
+    ptx::launch_dependents();
+    for (int i = ptx::thread_index(); i < kRoutingWarps * buckets(p); i += kThreads) table(p, 0).store(i, 0);
+    ptx::sync_block();
+    walk(p, [](int, int, int) {});
+    ptx::sync_block();
+    for (int bucket = ptx::thread_index(); bucket < buckets(p); bucket += kThreads) combine_counts(p, bucket);
+    if (p.only_counts) return;
+    ptx::sync_block();
+    if (warp_index() == 0) scan_totals(p);
+    ptx::sync_block();
+    walk(p, [&](int slot, int bucket, int place) {
+      const int row = totals(p).load(bucket) + place;
+      const auto weight = load_element<typename Config::Weight>(p.weights, slot * p.weight_stride);
+      ptx::store_global(p.slots + row, slot);
+      ptx::store_global(p.tokens + row, p.top.quotient(slot));
+      ptx::store_global(p.row_weights + row, convert<float>(weight));
+      ptx::store_global(p.rows + slot, row);
+    });
+  }
+
+ private:
+  using Table = SharedArray<int, 0>;
+
+  /// The last is for choices that name no expert.
+  static TREADLE_DEVICE int buckets(const Params& p) { return p.experts + 1; }
+  static TREADLE_DEVICE Table table(const Params& p, int warp) {
+    return {ptx::shared_base() + warp * buckets(p) * int(sizeof(int))};
+  }
+  static TREADLE_DEVICE Table totals(const Params& p) { return table(p, kRoutingWarps); }
+
+  /// Calls visit(slot, bucket, the bucket's counter) for the warp's slots in order, and counts each.
+  template <class Visit>
+  static TREADLE_DEVICE void walk(const Params& p, Visit visit) {
+    const Table counters = table(p, warp_index());
+    const int begin = (ptx::block_index() * kRoutingWarps + warp_index()) * p.warp_slots;
+    for (int first = begin; first < min(begin + p.warp_slots, p.slot_count); first += kWarpThreads) {
+      const int slot = first + ptx::lane_index();
+      const bool inside = slot < p.slot_count;
+      const int64_t choice = inside ? load_element<typename Config::Choice>(p.choices, slot * p.choice_stride) : -1;
+      const int bucket = choice >= 0 && choice < p.experts ? int(choice) : p.experts;
+      const uint32_t peers = ptx::match_any(bucket) & ptx::ballot(inside);
+      const int earlier_peers = ptx::popc(peers & ((1U << ptx::lane_index()) - 1));
+      const int counted = counters.load(bucket);
+      ptx::sync_warp();
+      if (inside && earlier_peers == 0) counters.store(bucket, counted + ptx::popc(peers));
+      ptx::sync_warp();
+      if (inside) visit(slot, bucket, counted + earlier_peers);
+    }
+  }
+
+  /// Turns each warp's count into the number of the bucket's slots before that warp's.
+  static TREADLE_DEVICE void combine_counts(const Params& p, int bucket) {
+    int before = 0;
+    int after = 0;
+    if (!p.only_counts && p.block_counts != nullptr) {
+#pragma unroll 8
+      for (int block = 0; block < ptx::block_count(); ++block) {
+        const int count = ptx::load_global_read_only(p.block_counts + block * buckets(p) + bucket);
+        before += block < ptx::block_index() ? count : 0;
+        after += block > ptx::block_index() ? count : 0;
+      }
+    }
+    for (int warp = 0; warp < kRoutingWarps; ++warp) {
+      const int count = table(p, warp).load(bucket);
+      table(p, warp).store(bucket, before);
+      before += count;
+    }
+    totals(p).store(bucket, before + after);
+    if (p.only_counts) ptx::store_global(p.block_counts + ptx::block_index() * buckets(p) + bucket, before);
+  }
+
+  /// Turns the totals into first rows.
+  static TREADLE_DEVICE void scan_totals(const Params& p) {
+    int rows = 0;
+    for (int first = 0; first < buckets(p); first += kWarpThreads) {
+      const int bucket = first + ptx::lane_index();
+      const int total = bucket < buckets(p) ? totals(p).load(bucket) : 0;
+      const int end = rows + sum_through_lane(total);
+      if (bucket < buckets(p)) {
+        totals(p).store(bucket, end - total);
+        if (ptx::block_index() == 0) ptx::store_global(p.offsets + bucket, end - total);
+      }
+      rows = ptx::shuffle(end, kWarpThreads - 1);
+    }
+  }
+};
+
+}  // namespace treadle::kernels::matmul

@@ -1,0 +1,91 @@
+// How the Hopper kernel cuts a product into tiles, and where those lie in shared memory.
+#pragma once
+
+#include "matmul/scheduler.cuh"
+#include "primitives/pipeline.cuh"
+#include "primitives/wgmma.cuh"
+
+namespace treadle::kernels::matmul {
+
+using ptx::Major;
+
+enum class Schedule {
+  kCooperative,  ///< The consumers share each tile, half of its rows for each.
+  kPingPong,     ///< They take tiles in turn, so that one's epilogue runs beside the other's products.
+};
+
+/// kLines lines of a factor by one block of depth.
+template <class T, int kLines, Major kMajor>
+struct FactorTile {
+  static constexpr int kDepth = kDepthBytes / sizeof(T);
+  static constexpr bool kIsKMajor = kMajor == Major::kK;
+  using Shared = Conditional<kIsKMajor, SharedTile<T, kLines, kDepth>, SharedTile<T, kDepth, kLines>>;
+
+  template <int kCount>
+  static TREADLE_DEVICE auto lines(Shared tile, int first) {
+    if constexpr (kIsKMajor)
+      return tile.template rows<kCount>(first);
+    else
+      return tile.template columns<kCount>(first);
+  }
+
+  template <int kCount>
+  static TREADLE_DEVICE auto operand(Shared tile, int first) {
+    if constexpr (kIsKMajor)
+      return lines<kCount>(tile, first);
+    else
+      return wgmma::transposed(lines<kCount>(tile, first));
+  }
+};
+
+/// What follows from a Config.
+template <class Config>
+struct Tiling : Config {
+  static constexpr bool kIsPingPong = Config::kSchedule == Schedule::kPingPong;
+  static constexpr bool kGathers = Config::kGathered != Gathered::kNeither;
+  static constexpr int kTileWarps = kIsPingPong ? kWarpgroupWarps : kConsumerWarps;
+  static constexpr int kConsumerRows = kIsPingPong ? Config::kTileRows : Config::kTileRows / kConsumers;
+  /// A band is the rows of one wgmma.
+  static constexpr int kBands = kConsumerRows / kFragmentRows;
+  /// Two products of one `a` are computed as one of twice the width.
+  static constexpr int kSumColumns = Config::kTileColumns * Config::kProducts;
+
+  using TileA = FactorTile<typename Config::ElementA, Config::kTileRows, Config::kMajorA>;
+  using TileB = FactorTile<typename Config::ElementB, kSumColumns, Config::kMajorB>;
+  static constexpr int kBlockDepth = TileA::kDepth;
+
+  using Band = Accumulator<kSumColumns, typename Config::Sum>;
+  using Sums = Band[kBands];
+  using Tiles = Scheduler<Config::kTileRows, Config::kTileColumns, kBlockDepth, Config::kGrouping>;
+
+  /// The pairs of planes that count 2^(-8 * level) times. Those of deeper levels are beneath fp32's precision.
+  static constexpr int kLevels =
+      Config::kPlanesA + Config::kPlanesB - 1 < kMaxPlanes ? Config::kPlanesA + Config::kPlanesB - 1 : kMaxPlanes;
+  static TREADLE_DEVICE constexpr int first_plane_of_a(int level) { return max(0, level - Config::kPlanesB + 1); }
+  static TREADLE_DEVICE constexpr int pairs_at(int level) {
+    return min(level + 1, int{Config::kPlanesA}) - first_plane_of_a(level);
+  }
+  static TREADLE_DEVICE int stages_of(const Work& work) {
+    int pairs = 0;
+#pragma unroll
+    for (int level = 0; level < kLevels; ++level) pairs += pairs_at(level);
+    return pairs * work.blocks;
+  }
+};
+
+/// The stages between the producer and the consumers.
+template <class T>
+struct Ring {
+  Staged<typename T::TileA::Shared, T::kStages> a;
+  Staged<typename T::TileB::Shared, T::kStages> b;
+  Pipeline<T::kStages, T::kTileWarps, T::kCluster> pipeline;
+
+  /// Consumer: the next stage, ready for wgmma.
+  TREADLE_DEVICE Stage wait() {
+    const Stage stage = pipeline.wait();
+    if constexpr (T::kGathers) ptx::fence_proxy_async();
+    return stage;
+  }
+};
+
+}  // namespace treadle::kernels::matmul

@@ -1,0 +1,47 @@
+// The form in which Hopper's tensor cores take a problem's factors, and the repacking that brings them into it.
+#pragma once
+
+#include "engines/matmul/problem.h"
+
+namespace treadle::products {
+
+/// The policies of kernels/matmul/summation.cuh.
+enum class Summation : uint8_t { kDirect, kPromoted, kScaled, kPlane };
+
+/// A factor as TMA reads it.
+struct PackedFactor {
+  View view;  ///< Lines by depth.
+  bool is_k_major = true;
+  int planes = 1;
+  int64_t plane_stride = 0;
+  std::optional<Factor> source;  ///< If it has to be repacked into the scratch memory.
+
+  BatchSteps batch_steps() const { return batch_steps_of(view); }
+};
+
+struct PackedFactors {
+  PackedFactor a;
+  std::vector<PackedFactor> b;
+  Gathered gathered = Gathered::kNeither;
+  Summation summation = Summation::kDirect;
+  Notes numerical_notes = 0;
+  int64_t scratch_bytes = 0;
+  int64_t repacked_bytes = 0;  ///< Read and written.
+
+  int block_depth() const { return kDepthBytes / static_cast<int>(bytes_of(a.view.dtype)); }
+  /// Stages for each block of depth.
+  int plane_pairs() const;
+};
+
+/// Every way that there is; none if tensor cores cannot compute this product.
+std::vector<PackedFactors> pack_factors(const Problem& problem);
+
+/// The launches that fill the scratch memory.
+std::vector<Action> repack_actions(const PackedFactors& factors);
+
+void bind_gather(Binder& binder, GatherParams& params, const Factor& factor);
+
+/// `sharers` blocks each load a part of a tile of `tile_lines`.
+TensorMapSpec tensor_map_of(const PackedFactor& factor, Grouping grouping, int tile_lines, int sharers);
+
+}  // namespace treadle::products

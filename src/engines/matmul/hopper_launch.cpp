@@ -1,0 +1,126 @@
+// The source and the arguments of kernels/matmul/hopper.cuh.
+#include <algorithm>
+
+#include "engines/matmul/hopper.h"
+
+namespace treadle::products {
+namespace {
+
+/// Where the parts of the scratch memory begin. Repacked factors come first.
+struct ScratchLayout {
+  int64_t split_sums, split_flags, partials, end;
+};
+
+ScratchLayout layout_of(const HopperPlan& plan, const Partials& partials) {
+  const int64_t blocks = plan.partition.split_tiles * plan.partition.parts * plan.partition.cluster();
+  ScratchLayout layout{.split_sums = plan.factors->scratch_bytes};
+  layout.split_flags = layout.split_sums + blocks * bytes_of(Dtype::kFloat32, plan.shape.rows * plan.shape.sum_columns);
+  const int64_t flag_bytes = blocks * plan.shape.tile_warps() * bytes_of(Dtype::kInt32, kFlagWords);
+  layout.partials = std::max(layout.split_flags + flag_bytes, partials.finishing_bytes());
+  layout.end = layout.partials + partials.bytes();
+  return layout;
+}
+
+KernelSource source_of(const HopperProblem& hopper, const HopperPlan& plan, const Partials& partials) {
+  constexpr std::string_view kSummations[] = {"Direct", "Promoted", "Scaled", "Plane"};
+  constexpr std::string_view kGathered[] = {"Neither", "A", "B"};
+  const PackedFactors& factors = *plan.factors;
+  const auto major = [](const PackedFactor& factor) {
+    return factor.is_k_major ? "ptx::Major::kK" : "ptx::Major::kMN";
+  };
+  const bool is_ping_pong = plan.shape.schedule == Schedule::kPingPong;
+  const std::string config =
+      StructWriter("Config")
+          .type("ElementA", factors.a.view.dtype)
+          .type("ElementB", factors.b[0].view.dtype)
+          .type("Sum", hopper.problem.sum_dtype)
+          .expression("kMajorA", major(factors.a))
+          .expression("kMajorB", major(factors.b[0]))
+          .expression("kGathered", format("matmul::Gathered::k{}", kGathered[static_cast<int>(factors.gathered)]))
+          .constant("kPlanesA", factors.a.planes)
+          .constant("kPlanesB", factors.b[0].planes)
+          .constant("kProducts", static_cast<int>(factors.b.size()))
+          .constant("kTileRows", plan.partition.tile_rows)
+          .constant("kTileColumns", plan.partition.tile_columns)
+          .constant("kStages", plan.stages)
+          .constant("kCluster", plan.shape.cluster)
+          .expression("kSchedule", is_ping_pong ? "matmul::Schedule::kPingPong" : "matmul::Schedule::kCooperative")
+          .expression("kGrouping", products::source_of(hopper.problem.grouping()))
+          .type("Summation", format("matmul::{}Summation", kSummations[static_cast<int>(factors.summation)]))
+          .constant("kMapsRows", hopper.problem.result_rows.has_value())
+          .constant("kStoreBuffers", plan.shape.store_buffers)
+          .constant("kUnrollsEpilogue", !hopper.epilogue.is_long())
+          .constant("kBlockColumns", hopper.step.block.size)
+          .type("Partials", partials.source())
+          .str();
+  return kernel_source("hopper_matmul", "matmul/hopper.cuh", config + hopper.epilogue.source(),
+                       "matmul::HopperMatmul<Config, Body>");
+}
+
+void bind_factor(Binder& binder, FactorMap& params, const PackedFactor& factor, TensorMapSpec spec) {
+  std::ranges::copy(factor.batch_steps().axes, params.batch_axes);
+  binder.bind(params.map, std::move(spec));
+}
+
+void bind_scales(Binder& binder, ScaleParams& params, const Factor& factor) {
+  if (!factor.scales) return;
+  params.block_lines = Divisor::of(static_cast<int>(factor.scales->block_rows));
+  binder.bind(params.scales, factor.scales->view, std::nullopt);
+}
+
+Launch launch_of(const HopperProblem& hopper, const HopperPlan& plan, const Partials& partials, ScratchLayout scratch) {
+  const Problem& problem = hopper.problem;
+  const Partition& partition = plan.partition;
+  const int64_t items = partition.tiles(problem) + partition.split_tiles * (partition.parts - 1);
+  const int cluster = partition.cluster();
+  Launch launch{.blocks = std::min<int64_t>(items, hopper.target.sm_count / cluster) * cluster,
+                .threads = (1 + kConsumers) * 128,
+                .cluster = cluster,
+                .shared_bytes = plan.shared_bytes(hopper.epilogue),
+                .starts_early = true};
+
+  HopperParams params{};
+  Binder binder(launch.arguments, &params);
+  const PackedFactors& factors = *plan.factors;
+  if (factors.gathered != Gathered::kNeither) {
+    bind_gather(binder, params.gather, factors.gathered == Gathered::kA ? problem.a : problem.b[0]);
+  }
+  if (factors.gathered != Gathered::kA) {
+    bind_factor(binder, params.a, factors.a,
+                tensor_map_of(factors.a, problem.grouping(), partition.tile_rows, partition.cluster_columns));
+  }
+  for (size_t i = 0; i < factors.b.size() && factors.gathered != Gathered::kB; ++i) {
+    bind_factor(binder, params.b[i], factors.b[i],
+                tensor_map_of(factors.b[i], problem.grouping(), partition.tile_columns, partition.cluster_rows));
+  }
+  bind_scales(binder, params.a_scales, problem.a);
+  bind_scales(binder, params.b_scales, problem.b[0]);
+  binder.bind(params.schedule, problem, partition, hopper.target);
+  binder.bind(params.result, problem);
+  if (partition.split_tiles > 0) {
+    binder.bind(params.split.sums, {kScratch, scratch.split_sums}, 16);
+    binder.bind(params.split.flags, {kScratch, scratch.split_flags}, sizeof(uint32_t));
+  }
+  partials.bind(binder, params, scratch.partials);
+  hopper.epilogue.bind(binder, params);
+
+  launch.arguments.append(params);
+  hopper.epilogue.append_operands(launch.arguments);
+  while (launch.arguments.bytes().size() % alignof(HopperParams) != 0) launch.arguments.append(int64_t{0});
+  return launch;
+}
+
+}  // namespace
+
+int64_t scratch_bytes(const HopperPlan& plan, const Partials& partials) { return layout_of(plan, partials).end; }
+
+std::vector<Action> hopper_actions(const HopperProblem& hopper, const HopperPlan& plan, const Partials& partials) {
+  const ScratchLayout scratch = layout_of(plan, partials);
+  std::vector<Action> actions = partials.preparing_actions(scratch.partials);
+  std::ranges::move(repack_actions(*plan.factors), std::back_inserter(actions));
+  actions.emplace_back(KernelCall{source_of(hopper, plan, partials), launch_of(hopper, plan, partials, scratch)});
+  std::ranges::move(partials.finishing_actions(scratch.partials), std::back_inserter(actions));
+  return actions;
+}
+
+}  // namespace treadle::products

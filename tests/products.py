@@ -1,0 +1,74 @@
+"""Inputs and checks that the matmul and MoE tests share."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+BF16, FP16 = ml_dtypes.bfloat16, np.float16
+E4M3, E5M2, E8M0 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, ml_dtypes.float8_e8m0fnu
+E2M1, INT4 = ml_dtypes.float4_e2m1fn, ml_dtypes.int4
+HOPPER, GENERIC = "hopper_matmul", "generic_matmul"
+
+on_gpu = pytest.mark.devices("emulated", "cuda")
+# Each emulated kernel costs a host compile, so most variants run there only in a slow run.
+without_emulator = pytest.mark.devices("cpu", "cuda")
+
+
+def skip_unless_slow_on_emulator(device, slow):
+    if device.name == "emulated" and not slow:
+        pytest.skip("costs a compile; pass --slow")
+
+
+def normal(rng, shape, dtype=BF16, scale=1.0):
+    return (scale * rng.standard_normal(shape)).astype(dtype)
+
+
+def small_integers(rng, shape, dtype=BF16, largest=2):
+    """Sums of their products are exact, so a result must equal its reference."""
+    return rng.integers(-largest, largest + 1, shape).astype(np.float32).astype(dtype)
+
+
+def column_major(array):
+    return np.ascontiguousarray(array.swapaxes(-1, -2)).swapaxes(-1, -2)
+
+
+def in_order(array, order):
+    return column_major(array) if order == "column" else array
+
+
+def exact(array):
+    return array.astype(np.complex128 if np.iscomplexobj(array) else np.float64)
+
+
+def product(a, b):
+    return exact(a) @ exact(b)
+
+
+def sigmoid(x):
+    return 0.5 + 0.5 * np.tanh(0.5 * x)
+
+
+def gelu(x):
+    return 0.5 * x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
+
+
+def assert_rounded(result, expected, noise=1e-5, label=""):
+    """`result` is `expected` rounded to its type, give or take `noise` times the largest value."""
+    tolerance = noise * np.abs(expected).max(initial=0)
+    rounding = float(ml_dtypes.finfo(result.dtype).eps) / 2
+    np.testing.assert_allclose(exact(result), expected, rtol=rounding, atol=tolerance, equal_nan=False, err_msg=label)
+
+
+def assert_equal(result, expected, label=""):
+    np.testing.assert_array_equal(exact(result), exact(np.asarray(expected).astype(result.dtype)), err_msg=label)
+
+
+def relative_error(result, expected):
+    return np.linalg.norm(exact(result) - expected) / np.linalg.norm(expected)
+
+
+def runs(device, slow, graph, *outputs, engine=""):
+    """(name, results) of every plan, or on the emulator in a quick run of the default one."""
+    if device.name == "emulated" and not slow:
+        return [("the default plan", graph.run(*outputs, engine=engine))]
+    return graph.run_every_plan(*outputs, engine=engine)
