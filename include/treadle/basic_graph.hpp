@@ -32,7 +32,7 @@ class BasicGraph {
 
   // ---- Tensors ----
 
-  TensorPtr tensor(const Tensor_attributes& attributes) { return std::make_shared<Tensor_attributes>(attributes); }
+  TensorPtr tensor(const Tensor_attributes& attributes) { return detail::new_tensor(attributes); }
   template <class T, class = detail::IfScalar<T>>
   TensorPtr tensor(const T& value, ScalarType kind) {
     return tensor(Tensor_attributes(value, kind));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <cstring>
 #include <functional>
 #include <initializer_list>
 #include <utility>
@@ -67,89 +68,88 @@ struct Result {
   int position;
 };
 
+/// A function that makes the input `port`. Its argument, which goes to `argument_port`, is the output `op_output` of a
+/// node of `op`. That node takes the `shared` inputs and attributes of the one that has the callback.
+struct Callback {
+  const char* port;
+  const char* argument_port;
+  const char* op;
+  const char* op_output;
+  std::vector<const char*> shared;
+  std::function<TensorPtr(void* graph, TensorPtr)> function;
+};
+
+/// A port or an attribute. One type serves them all, because each container type adds to every user's compile time.
+struct Field {
+  enum Kind : uint8_t { kInput, kOutput, kAttribute, kCallback };
+
+  Kind kind;
+  const char* name;
+  TensorPtr tensor;
+  int64_t integer = 0;
+  double real = 0;
+  std::vector<int64_t> integers;
+  std::shared_ptr<const Callback> callback;
+
+  bool is_named(const char* other) const { return std::strcmp(name, other) == 0; }
+};
+
 /// Every name of an op, a port or an attribute must outlive the graph. Setting a thing again replaces it.
 struct NodeRecord {
-  struct Port {
-    const char* name;
-    TensorPtr tensor;
-  };
-  struct Attribute {
-    const char* name;
-    int64_t integer = 0;
-    double real = 0;
-    std::vector<int64_t> integers;
-  };
-  /// A function's argument is the output `op_output` of a node of `op`, which takes the `shared` inputs and attributes
-  /// of this node. The argument goes to `argument_port` and the function's result to `port`.
-  struct CallbackPorts {
-    const char* port;
-    const char* argument_port;
-    const char* op;
-    const char* op_output;
-    std::vector<const char*> shared;
-  };
-  struct Callback {
-    CallbackPorts ports;
-    std::function<TensorPtr(void* graph, TensorPtr)> function;
-  };
-
   const char* op = nullptr;
   std::string name;
   DataType_t compute_data_type = DataType_t::NOT_SET;
-  std::vector<Port> inputs;
-  std::vector<Port> outputs;
-  std::vector<Attribute> attributes;
-  std::vector<Callback> callbacks;
+  /// A port that takes a list appears once for each tensor. One without a tensor is not set.
+  std::vector<Field> fields;
 
-  static bool same(const char* left, const char* right) { return std::string_view(left) == right; }
-
-  void set_input(const char* port, const TensorPtr& tensor) { set_port(inputs, port, &tensor, 1); }
+  [[gnu::noinline]] void set_input(const char* port, const TensorPtr& tensor) {
+    field(Field::kInput, port).tensor = tensor;
+  }
   void set_input(const char* port, const std::vector<TensorPtr>& list) {
-    set_port(inputs, port, list.data(), list.size());
+    for (Field& old : fields) {
+      if (old.kind == Field::kInput && old.is_named(port)) old.tensor = nullptr;
+    }
+    for (const TensorPtr& tensor : list) append(Field::kInput, port).tensor = tensor;
   }
-  void set_input(const char* port, float number) {
-    set_input(port, std::make_shared<graph::Tensor_attributes>(number));
+  [[gnu::noinline]] void set_input(const char* port, float number) { set_input(port, new_tensor(number)); }
+  [[gnu::noinline]] void set_output(const char* port, const TensorPtr& tensor) {
+    field(Field::kOutput, port).tensor = tensor;
   }
-  void set_output(const char* port, const TensorPtr& tensor) { set_port(outputs, port, &tensor, 1); }
 
   /// Also flags and enumerations.
   template <class T>
   void set_integer(const char* key, T value) {
-    attribute(key).integer = static_cast<int64_t>(value);
+    field(Field::kAttribute, key).integer = static_cast<int64_t>(value);
   }
-  void set_real(const char* key, double value) { attribute(key).real = value; }
+  void set_real(const char* key, double value) { field(Field::kAttribute, key).real = value; }
   void set_integers(const char* key, const std::vector<int64_t>& values) { integers(key) = values; }
-  std::vector<int64_t>& integers(const char* key) { return attribute(key).integers; }
+  std::vector<int64_t>& integers(const char* key) { return field(Field::kAttribute, key).integers; }
 
-  /// An empty function removes the callback. They are kept, and traced, in the order of their ports' names, so that
-  /// SCORE_MOD_BPROP may use tensors that SCORE_MOD made.
   void set_callback(Callback callback) {
-    auto place = callbacks.begin();
-    while (place != callbacks.end() && std::string_view(place->ports.port) < callback.ports.port) ++place;
-    if (place != callbacks.end() && same(place->ports.port, callback.ports.port)) place = callbacks.erase(place);
-    if (callback.function) callbacks.insert(place, std::move(callback));
+    Field& place = field(Field::kCallback, callback.port);
+    place.callback = callback.function ? std::make_shared<Callback>(std::move(callback)) : nullptr;
   }
-  void set_callback(CallbackPorts ports, const graph::TensorFunction& function) {
-    const auto on_graph = [function](void* graph, TensorPtr argument) {
-      // The graph may live on the stack, so this pointer owns nothing.
-      return function({std::shared_ptr<void>(), static_cast<graph::Graph*>(graph)}, std::move(argument));
-    };
-    set_callback({std::move(ports), function ? decltype(Callback::function)(on_graph) : nullptr});
+  void set_callback(Callback callback, const graph::TensorFunction& function) {
+    if (function) {
+      callback.function = [function](void* graph, TensorPtr argument) {
+        // The graph may live on the stack, so this pointer owns nothing.
+        return function({std::shared_ptr<void>(), static_cast<graph::Graph*>(graph)}, std::move(argument));
+      };
+    }
+    set_callback(std::move(callback));
   }
 
- private:
-  [[gnu::noinline]] static void set_port(std::vector<Port>& ports, const char* port, const TensorPtr* tensors,
-                                         size_t count) {
-    for (auto old = ports.begin(); old != ports.end();) old = same(old->name, port) ? ports.erase(old) : old + 1;
-    for (size_t index = 0; index < count; ++index) {
-      if (tensors[index] != nullptr) ports.push_back({port, tensors[index]});
+  [[gnu::noinline]] Field& field(Field::Kind kind, const char* key) {
+    for (Field& existing : fields) {
+      if (existing.kind == kind && existing.is_named(key)) return existing;
     }
+    return append(kind, key);
   }
-  [[gnu::noinline]] Attribute& attribute(const char* key) {
-    for (Attribute& existing : attributes) {
-      if (same(existing.name, key)) return existing;
-    }
-    return attributes.emplace_back(Attribute{key, 0, 0, {}});
+  [[gnu::noinline]] Field& append(Field::Kind kind, const char* key) {
+    Field& added = fields.emplace_back();
+    added.kind = kind;
+    added.name = key;
+    return added;
   }
 };
 

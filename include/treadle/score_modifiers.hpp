@@ -9,11 +9,6 @@ namespace treadle::detail {
 
 using GraphPtr = std::shared_ptr<graph::Graph>;
 
-template <class T>
-TensorPtr constant(T value) {
-  return std::make_shared<graph::Tensor_attributes>(value);
-}
-
 inline graph::Pointwise_attributes pointwise(PointwiseMode_t mode) {
   return graph::Pointwise_attributes().set_name(enum_name(mode)).set_mode(mode);
 }
@@ -31,7 +26,7 @@ class Positions {
   /// `score` where a < b, and minus infinity elsewhere.
   TensorPtr keep_where_less(const TensorPtr& score, const TensorPtr& a, const TensorPtr& b) const {
     const TensorPtr keep = typed(graph_->pointwise(a, b, exact(PointwiseMode_t::CMP_LT)), DataType_t::BOOLEAN);
-    return graph_->pointwise(score, constant(-std::numeric_limits<float>::infinity()), keep,
+    return graph_->pointwise(score, new_tensor(-std::numeric_limits<float>::infinity()), keep,
                              pointwise(PointwiseMode_t::BINARY_SELECT));
   }
 
@@ -70,7 +65,7 @@ inline TensorPtr sliding_window_mask(const GraphPtr& graph, TensorPtr score, Dia
                                      int64_t query_count, int64_t key_count, const TensorPtr& seq_len_q,
                                      const TensorPtr& seq_len_kv) {
   if (!left_bound && !right_bound) return score;
-  const auto number = [](int64_t value) { return detail::constant(static_cast<int32_t>(value)); };
+  const auto number = [](int64_t value) { return detail::new_tensor(static_cast<int32_t>(value)); };
   const detail::Positions positions(graph, score);
   TensorPtr past_diagonal = positions.subtract(positions.key(), positions.query());
   if (alignment == DiagonalAlignment_t::BOTTOM_RIGHT) {

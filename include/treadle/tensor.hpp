@@ -95,6 +95,9 @@ class Tensor_attributes {
   /// Says that a BOOLEAN tensor has a byte for each element, also where masks are otherwise packed into bits.
   Tensor_attributes& set_is_bool_array(bool is_bool_array) { return set(is_bool_array_, is_bool_array); }
 
+  /// Differs after any change.
+  uint64_t revision() const { return revision_; }
+
  private:
   friend class detail::Description;
 
@@ -137,3 +140,11 @@ class Tensor_attributes {
 using TensorPtr = std::shared_ptr<Tensor_attributes>;
 
 }  // namespace treadle::graph
+
+namespace treadle::detail {
+
+[[gnu::noinline]] inline graph::TensorPtr new_tensor(const graph::Tensor_attributes& attributes) {
+  return std::make_shared<graph::Tensor_attributes>(attributes);
+}
+
+}  // namespace treadle::detail

@@ -44,18 +44,18 @@ void set_enum(NodeRecord& node, const char* name, nb::handle value, nb::handle t
 void set_callback(NodeRecord& node, const char* name, nb::handle value, const char* op, const char* op_output,
                   const std::vector<std::string>& shared) {
   if (value.is_none()) return;
-  NodeRecord::CallbackPorts ports{
-      interned(name), interned((std::string(name) + "_ARGUMENT").c_str()), interned(op), interned(op_output), {}};
-  for (const std::string& shared_name : shared) ports.shared.push_back(interned(shared_name.c_str()));
-  const auto trace = [port = ports.port, function = convert<nb::callable>(node, name, "a function", value)](
-                         void* graph, const TensorPtr& argument) {
+  detail::Callback callback{
+      interned(name), interned((std::string(name) + "_ARGUMENT").c_str()), interned(op), interned(op_output), {}, {}};
+  for (const std::string& shared_name : shared) callback.shared.push_back(interned(shared_name.c_str()));
+  callback.function = [port = callback.port, function = convert<nb::callable>(node, name, "a function", value)](
+                          void* graph, const TensorPtr& argument) {
     const nb::object result = function(nb::find(static_cast<PyGraph*>(graph)), argument);
     if (!nb::isinstance<Tensor_attributes>(result)) {
       nb::raise_type_error("%s must return a tensor, but returned a %s", port, nb::inst_name(result).c_str());
     }
     return nb::cast<TensorPtr>(result);
   };
-  node.set_callback({std::move(ports), trace});
+  node.set_callback(std::move(callback));
 }
 
 }  // namespace
@@ -72,7 +72,7 @@ void bind_node(nb::module_& module) {
       "__init__",
       [](NodeRecord* place, const char* op, std::optional<std::string> name, nb::handle compute_data_type) {
         const DataType_t compute = to_data_type(compute_data_type);
-        new (place) NodeRecord{interned(op), std::move(name).value_or(""), compute, {}, {}, {}, {}};
+        new (place) NodeRecord{interned(op), std::move(name).value_or(""), compute, {}};
       },
       "op"_a, "name"_a.none(), "compute_data_type"_a.none());
 

@@ -52,7 +52,7 @@ def assignment(target: Target, value: str) -> str:
     if not (callback := target.callback):
         return SETTERS[target.kind].format(target.name, value)
     shared = ", ".join(f'"{name}"' for name in callback.shared)
-    ports = f'"{target.name}", "{target.name}_ARGUMENT", "{callback.op}", "{callback.op_output}", {{{shared}}}'
+    ports = f'"{target.name}", "{target.name}_ARGUMENT", "{callback.op}", "{callback.op_output}", {{{shared}}}, {{}}'
     return f"set_callback({{{ports}}}, {value})"
 
 

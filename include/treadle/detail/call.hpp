@@ -108,9 +108,10 @@ class Call {
   static constexpr int64_t kUnbound = -2;
 
   [[gnu::cold, gnu::noinline]] static error_t missing(const treadle_slot& slot) {
-    return {error_code_t::INVALID_VARIANT_PACK, std::string("tensor '") + slot.name + "' (uid " +
-                                                    std::to_string(slot.uid) +
-                                                    ") has no buffer; every tensor that is not virtual needs one"};
+    error_t error(error_code_t::INVALID_VARIANT_PACK, "tensor '");
+    error.err_msg.append(slot.name).append("' (uid ").append(std::to_string(slot.uid));
+    error.err_msg.append(") has no buffer; every tensor that is not virtual needs one");
+    return error;
   }
 
   Slots slots_;

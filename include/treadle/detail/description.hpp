@@ -8,45 +8,74 @@
 
 namespace treadle::detail {
 
+/// Gives each tensor an index, in the order in which it is first met.
+class Numbering {
+ public:
+  struct Entry {
+    TensorPtr tensor;
+    uint64_t revision;
+  };
+
+  [[gnu::noinline]] int32_t index_of(const TensorPtr& tensor) {
+    int32_t& position = positions_[tensor.get()];
+    if (position == 0) {
+      entries.push_back({tensor, tensor->revision()});
+      position = static_cast<int32_t>(entries.size());
+    }
+    return position - 1;
+  }
+
+  std::vector<Entry> entries;
+
+ private:
+  std::unordered_map<const void*, int32_t> positions_;
+};
+
 /// Nodes as the C interface takes them. It points into the records.
 class FlatNodes {
  public:
-  template <class IndexOf>
-  FlatNodes(const NodeRecord* records, size_t count, IndexOf index_of) : nodes_(count) {
-    size_t port_count = 0;
-    size_t attribute_count = 0;
-    for (size_t index = 0; index < count; ++index) {
-      port_count += records[index].inputs.size() + records[index].outputs.size();
-      attribute_count += records[index].attributes.size();
-    }
-    ports_ = std::make_unique<treadle_port[]>(port_count);
-    attributes_ = std::make_unique<treadle_attribute[]>(attribute_count);
+  /// Without a numbering every tensor is 0, which serves where only the presence of a port matters.
+  [[gnu::cold]] FlatNodes(const NodeRecord* records, size_t count, Numbering* numbering) {
+    size_t fields = 0;
+    for (size_t index = 0; index < count; ++index) fields += records[index].fields.size();
+    nodes_.reset(new treadle_node[count]);
+    ports_.reset(new treadle_port[fields]);
+    attributes_.reset(new treadle_attribute[fields]);
+
     treadle_port* port = ports_.get();
     treadle_attribute* attribute = attributes_.get();
-    for (treadle_node& node : nodes_) {
-      const NodeRecord& record = *records++;
-      node = {record.op,
-              record.name.c_str(),
-              static_cast<treadle_data_type>(record.compute_data_type),
-              port,
-              record.inputs.size(),
-              port + record.inputs.size(),
-              record.outputs.size(),
-              attribute,
-              record.attributes.size()};
-      for (const auto* side : {&record.inputs, &record.outputs}) {
-        for (const auto& [name, tensor] : *side) *port++ = {name, index_of(tensor)};
+    for (size_t index = 0; index < count; ++index) {
+      const NodeRecord& record = records[index];
+      treadle_node& node = nodes_[index];
+      node.op = record.op;
+      node.name = record.name.c_str();
+      node.compute_data_type = static_cast<treadle_data_type>(record.compute_data_type);
+      node.inputs = port;
+      node.input_count = write_ports(record, Field::kInput, numbering, port);
+      node.outputs = port;
+      node.output_count = write_ports(record, Field::kOutput, numbering, port);
+      node.attributes = attribute;
+      for (const Field& field : record.fields) {
+        if (field.kind == Field::kAttribute)
+          *attribute++ = {field.name, field.integer, field.real, view_of(field.integers)};
       }
-      for (const auto& [name, integer, real, integers] : record.attributes) {
-        *attribute++ = {name, integer, real, view_of(integers)};
-      }
+      node.attribute_count = static_cast<size_t>(attribute - node.attributes);
     }
   }
 
-  const treadle_node* data() const { return nodes_.data(); }
+  const treadle_node* data() const { return nodes_.get(); }
 
  private:
-  std::vector<treadle_node> nodes_;
+  static size_t write_ports(const NodeRecord& record, Field::Kind kind, Numbering* numbering, treadle_port*& next) {
+    const treadle_port* first = next;
+    for (const Field& field : record.fields) {
+      if (field.kind != kind || field.tensor == nullptr) continue;
+      *next++ = {field.name, numbering != nullptr ? numbering->index_of(field.tensor) : 0};
+    }
+    return static_cast<size_t>(next - first);
+  }
+
+  std::unique_ptr<treadle_node[]> nodes_;
   std::unique_ptr<treadle_port[]> ports_;
   std::unique_ptr<treadle_attribute[]> attributes_;
 };
@@ -68,12 +97,12 @@ class Description {
 
   /// Adds the node and makes those of its results that exist. If it is refused, it has them all, so that a caller who
   /// cannot report the failure may go on until validation reports it again.
-  error_t add(NodeRecord&& node, const Result* results, TensorPtr* tensors, size_t count) {
+  [[gnu::noinline]] error_t add(NodeRecord&& node, const Result* results, TensorPtr* tensors, size_t count) {
     uint64_t existing = 0;
-    const FlatNodes flat(&node, 1, IndexOf{nullptr});
+    const FlatNodes flat(&node, 1, nullptr);
     error_t error = call(&Library::node_outputs, flat.data(), &existing);
-    for (const auto& [port, tensor] : node.inputs) {
-      if (tensor->name_.empty()) tensor->set_name(node.name + "::" + port);
+    for (const Field& field : node.fields) {
+      if (field.tensor != nullptr && field.tensor->name_.empty()) name_after(node, field.name, field.tensor->name_);
     }
     for (size_t index = 0; index < count; ++index) {
       if (error.is_good() && (existing >> results[index].position & 1) == 0) continue;
@@ -86,34 +115,33 @@ class Description {
   void remove_last_node() { nodes_.pop_back(); }
 
   /// Runs each callback once, on `graph`. They add nodes, so no reference into nodes_ is held across a call.
-  void trace_callbacks(void* graph) {
+  [[gnu::cold]] void trace_callbacks(void* graph) {
     for (size_t index = 0; index < nodes_.size(); ++index) {
-      while (!nodes_[index].callbacks.empty()) {
-        const NodeRecord::Callback callback = nodes_[index].callbacks.front();
-        const TensorPtr argument = add_argument(nodes_[index], callback.ports);
-        const TensorPtr result = callback.function(graph, argument);
-        nodes_[index].set_input(callback.ports.argument_port, argument);
-        nodes_[index].set_input(callback.ports.port, result);
-        nodes_[index].callbacks.erase(nodes_[index].callbacks.begin());
+      while (const Callback* callback = next_callback(nodes_[index])) {
+        const TensorPtr argument = add_argument(nodes_[index], *callback);
+        const TensorPtr result = callback->function(graph, argument);
+        nodes_[index].set_input(callback->argument_port, argument);
+        nodes_[index].set_input(callback->port, result);
+        nodes_[index].field(Field::kCallback, callback->port).callback.reset();
       }
     }
   }
 
   bool changed_since_sent() const {
     for (const auto& [tensor, revision] : sent_) {
-      if (tensor->revision_ != revision) return true;
+      if (tensor->revision() != revision) return true;
     }
     return !is_sent_;
   }
 
   /// Sends the tensors that the nodes use, and no others.
-  error_t send(treadle_graph** graph) {
+  [[gnu::cold]] error_t send(treadle_graph** graph) {
     is_sent_ = false;
     Numbering numbering;
-    const FlatNodes nodes(nodes_.data(), nodes_.size(), IndexOf{&numbering});
+    const FlatNodes nodes(nodes_.data(), nodes_.size(), &numbering);
     std::vector<treadle_tensor> tensors;
-    while (tensors.size() < numbering.tensors.size()) {  // A ragged tensor brings in its offsets.
-      tensors.push_back(flatten(*numbering.tensors[tensors.size()].tensor, numbering));
+    while (tensors.size() < numbering.entries.size()) {  // A ragged tensor brings in its offsets.
+      tensors.push_back(flatten(*numbering.entries[tensors.size()].tensor, numbering));
     }
     const treadle_description description{settings_.name.c_str(),
                                           static_cast<treadle_data_type>(settings_.io_data_type),
@@ -124,13 +152,13 @@ class Description {
                                           nodes.data(),
                                           nodes_.size()};
     TREADLE_RETURN_IF_BAD(call(&Library::graph_create, &description, graph));
-    sent_ = std::move(numbering.tensors);
+    sent_ = std::move(numbering.entries);
     is_sent_ = true;
     return {};
   }
 
   /// Fills in what the library inferred, which does not count as a change.
-  error_t read_back(const treadle_graph* graph, bool with_uids) {
+  [[gnu::noinline]] error_t read_back(const treadle_graph* graph, bool with_uids) {
     for (size_t index = 0; index < sent_.size(); ++index) {
       treadle_tensor inferred{};
       TREADLE_RETURN_IF_BAD(call(&Library::graph_tensor, graph, index, &inferred));
@@ -154,52 +182,44 @@ class Description {
         .set_ragged_offset_multiplier(flat.ragged_multiplier)
         .set_vector_count_and_dimension(flat.vector_count, flat.vector_axis);
     if ((flat.flags & TREADLE_TENSOR_RAGGED) == 0) return {};
-    tensor.ragged_offset_ = std::make_shared<graph::Tensor_attributes>();
+    tensor.ragged_offset_ = new_tensor({});
     return read_tensor(graph, static_cast<size_t>(flat.ragged_offset), *tensor.ragged_offset_);
   }
 
  private:
-  struct Sent {
-    TensorPtr tensor;
-    uint64_t revision;
-  };
-  struct Numbering {
-    std::vector<Sent> tensors;
-    std::unordered_map<const void*, int32_t> indices;
-  };
-  /// Without a numbering every tensor is 0, which serves where only the presence of a port matters.
-  struct IndexOf {
-    Numbering* numbering;
-    [[gnu::noinline]] int32_t operator()(const TensorPtr& tensor) const {
-      if (numbering == nullptr) return 0;
-      const auto next = static_cast<int32_t>(numbering->tensors.size());
-      const auto [entry, is_new] = numbering->indices.try_emplace(tensor.get(), next);
-      if (is_new) numbering->tensors.push_back({tensor, tensor->revision_});
-      return entry->second;
-    }
-  };
+  [[gnu::noinline]] static void name_after(const NodeRecord& node, const char* port, std::string& name) {
+    name.assign(node.name).append("::").append(port);
+  }
 
-  static TensorPtr add_result(NodeRecord& node, const char* port) {
-    auto tensor = std::make_shared<graph::Tensor_attributes>();
-    tensor->set_name(node.name + "::" + port).set_is_virtual(true);
+  [[gnu::noinline]] static TensorPtr add_result(NodeRecord& node, const char* port) {
+    TensorPtr tensor = new_tensor({});
+    name_after(node, port, tensor->name_);
+    tensor->is_virtual_ = true;
     node.set_output(port, tensor);
     return tensor;
   }
 
-  TensorPtr add_argument(const NodeRecord& owner, const NodeRecord::CallbackPorts& ports) {
+  /// In the order of their names, so that SCORE_MOD_BPROP may use tensors that SCORE_MOD made.
+  static const Callback* next_callback(const NodeRecord& node) {
+    const Callback* first = nullptr;
+    for (const Field& field : node.fields) {
+      if (field.callback == nullptr) continue;
+      if (first == nullptr || std::strcmp(field.name, first->port) < 0) first = field.callback.get();
+    }
+    return first;
+  }
+
+  TensorPtr add_argument(const NodeRecord& owner, const Callback& callback) {
     NodeRecord source;
-    source.op = ports.op;
-    source.name = owner.name + "::" + ports.port;
+    source.op = callback.op;
+    name_after(owner, callback.port, source.name);
     source.compute_data_type = owner.compute_data_type;
-    for (const char* name : ports.shared) {
-      for (const auto& input : owner.inputs) {
-        if (NodeRecord::same(input.name, name)) source.inputs.push_back(input);
-      }
-      for (const auto& attribute : owner.attributes) {
-        if (NodeRecord::same(attribute.name, name)) source.attributes.push_back(attribute);
+    for (const Field& field : owner.fields) {
+      for (const char* name : callback.shared) {
+        if (field.kind != Field::kCallback && field.is_named(name)) source.append(field.kind, name) = field;
       }
     }
-    TensorPtr argument = add_result(source, ports.op_output);
+    TensorPtr argument = add_result(source, callback.op_output);
     nodes_.push_back(std::move(source));
     return argument;
   }
@@ -219,7 +239,7 @@ class Description {
             tensor.uid_,
             tensor.alignment_,
             static_cast<treadle_tensor_reordering>(tensor.reordering_),
-            is_ragged ? IndexOf{&numbering}(tensor.ragged_offset_) : 0,
+            is_ragged ? numbering.index_of(tensor.ragged_offset_) : 0,
             tensor.ragged_multiplier_,
             tensor.vector_count_,
             tensor.vector_axis_,
@@ -238,7 +258,7 @@ class Description {
 
   Settings settings_;
   std::vector<NodeRecord> nodes_;
-  std::vector<Sent> sent_;  ///< In the library's order.
+  std::vector<Numbering::Entry> sent_;  ///< In the library's order.
   bool is_sent_ = false;
 };
 

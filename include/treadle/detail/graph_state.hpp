@@ -39,7 +39,7 @@ class GraphState {
   }
 
   /// With no modes, only makes sure that the library knows the target.
-  error_t plan(const std::vector<HeurMode_t>& modes) {
+  [[gnu::noinline]] error_t plan(const std::vector<HeurMode_t>& modes) {
     if (modes.empty() && has_target_) return {};
     if (properties != nullptr) TREADLE_RETURN_IF_BAD(properties->status());
     const treadle_target where = target();
@@ -55,7 +55,7 @@ class GraphState {
     filters_.push_back({kind, value, text});
     if (graph_ != nullptr) static_cast<void>(apply_filters());
   }
-  error_t apply_filters() {
+  [[gnu::noinline]] error_t apply_filters() {
     for (; applied_filters_ < filters_.size(); ++applied_filters_) {
       const Filter& filter = filters_[applied_filters_];
       TREADLE_RETURN_IF_BAD(ask(&Library::graph_filter, filter.kind, filter.value, filter.text.c_str()));
@@ -71,8 +71,8 @@ class GraphState {
 
   /// `function` is treadle_graph_execute or one like it.
   template <class Function, class Pack, class... Arguments>
-  error_t run(Function Library::* function, Handle handle, const Pack& pack, void* workspace, int64_t plan,
-              const Overrides* overrides, Arguments... arguments) const {
+  [[gnu::noinline]] error_t run(Function Library::* function, Handle handle, const Pack& pack, void* workspace,
+                                int64_t plan, const Overrides* overrides, Arguments... arguments) const {
     if (graph_ == nullptr) return not_built();
     Call bound(slots_, handle, plan);
     bound.set_workspace(workspace);
@@ -81,7 +81,7 @@ class GraphState {
     return call(function, graph_.get(), bound.get(), arguments...);
   }
 
-  error_t workspace_bytes(int64_t plan, const Overrides* overrides, int64_t& bytes) const {
+  [[gnu::noinline]] error_t workspace_bytes(int64_t plan, const Overrides* overrides, int64_t& bytes) const {
     Call query({}, Handle(device, nullptr), plan);
     if (overrides != nullptr) TREADLE_RETURN_IF_BAD(query.set_overrides(*overrides));
     return ask(&Library::graph_workspace, query.get(), &bytes);
@@ -105,7 +105,7 @@ class GraphState {
     return {device, properties != nullptr ? properties->json().c_str() : nullptr, sm_count, sm_version};
   }
 
-  error_t adopt(treadle_graph* graph) {
+  [[gnu::cold]] error_t adopt(treadle_graph* graph) {
     graph_.reset(graph, library().graph_destroy);
     has_target_ = false;
     applied_filters_ = 0;

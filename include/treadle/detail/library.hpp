@@ -30,24 +30,26 @@ inline const Library& library() {
   return kLinked;
 }
 #else
-inline Library load_library() {
+[[gnu::cold, gnu::noinline]] inline void* found_or_noted(void* address, Library& loaded) {
+  if (address == nullptr && loaded.failure == nullptr) {
+    static std::string reason = "cannot load treadle (";
+    loaded.failure = reason.append(dlerror()).append("); set TREADLE_LIBRARY to the path of libtreadle.so").c_str();
+  }
+  return address;
+}
+
+[[gnu::cold, gnu::noinline]] inline Library load_library() {
   Library loaded{};
   const char* path = std::getenv("TREADLE_LIBRARY");
-  void* file = dlopen(path != nullptr && *path != '\0' ? path : "libtreadle.so", RTLD_NOW);
-  bool is_whole = file != nullptr;
+  void* file = found_or_noted(dlopen(path != nullptr && *path != '\0' ? path : "libtreadle.so", RTLD_NOW), loaded);
 #define TREADLE_FIND(name, parameters) \
-  is_whole = is_whole && (loaded.name = reinterpret_cast<decltype(loaded.name)>(dlsym(file, "treadle_" #name)));
+  loaded.name = reinterpret_cast<decltype(loaded.name)>(found_or_noted(dlsym(file, "treadle_" #name), loaded));
   TREADLE_FUNCTIONS(TREADLE_FIND)
 #undef TREADLE_FIND
-  if (!is_whole) {
-    static const std::string reason =
-        std::string("cannot load treadle (") + dlerror() + "); set TREADLE_LIBRARY to the path of libtreadle.so";
-    loaded.failure = reason.c_str();
-  }
   return loaded;
 }
 
-inline const Library& library() {
+[[gnu::noinline]] inline const Library& library() {
   static const Library loaded = load_library();
   return loaded;
 }

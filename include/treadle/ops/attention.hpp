@@ -90,7 +90,8 @@ class SDPA_attributes : public Attributes<SDPA_attributes> {
                         "SCORE_MOD_ARGUMENT",
                         "attention_score",
                         "SCORE",
-                        {"Q", "K", "V", "BIAS", "PAGE_TABLE_K", "PAGE_TABLE_V", "max_seq_len_kv"}},
+                        {"Q", "K", "V", "BIAS", "PAGE_TABLE_K", "PAGE_TABLE_V", "max_seq_len_kv"},
+                        {}},
                        score_mod);
     return *this;
   }
@@ -239,7 +240,8 @@ class SDPA_backward_attributes : public Attributes<SDPA_backward_attributes> {
                         "SCORE_MOD_ARGUMENT",
                         "attention_score",
                         "SCORE",
-                        {"Q", "K", "V", "BIAS", "PAGE_TABLE_K", "PAGE_TABLE_V", "max_seq_len_kv"}},
+                        {"Q", "K", "V", "BIAS", "PAGE_TABLE_K", "PAGE_TABLE_V", "max_seq_len_kv"},
+                        {}},
                        score_mod);
     return *this;
   }
@@ -263,7 +265,8 @@ class SDPA_backward_attributes : public Attributes<SDPA_backward_attributes> {
                         "SCORE_MOD_BPROP_ARGUMENT",
                         "attention_score",
                         "SCORE",
-                        {"Q", "K", "V", "BIAS", "PAGE_TABLE_K", "PAGE_TABLE_V", "max_seq_len_kv"}},
+                        {"Q", "K", "V", "BIAS", "PAGE_TABLE_K", "PAGE_TABLE_V", "max_seq_len_kv"},
+                        {}},
                        score_mod_bprop);
     return *this;
   }
