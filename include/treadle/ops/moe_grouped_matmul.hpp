@@ -25,39 +25,39 @@ class MoeGroupedMatmulOperations {
   /// Token [1, rows, K] times Weight [E, K, N]. Group g has the rows from FirstTokenOffset[g] to the next offset, and
   /// uses expert g mod E. GATHER reads row TokenIndex[r]; SCATTER writes row TokenIndex[r] * top_k + TokenKs[r];
   /// COMBINE sums a token's rows, weighted by TopKScores [1, tokens, top_k]. Returns Output.
-  TensorPtr moe_grouped_matmul(const TensorPtr& token, const TensorPtr& weight, const TensorPtr& firsttokenoffset,
-                               const TensorPtr& tokenindex, const TensorPtr& tokenks,
+  TensorPtr moe_grouped_matmul(const TensorPtr& token, const TensorPtr& weight, const TensorPtr& first_token_offset,
+                               const TensorPtr& token_index, const TensorPtr& token_ks,
                                Moe_grouped_matmul_attributes attributes) {
     attributes.record().set_input("Token", token);
     attributes.record().set_input("Weight", weight);
-    attributes.record().set_input("FirstTokenOffset", firsttokenoffset);
-    attributes.record().set_input("TokenIndex", tokenindex);
-    attributes.record().set_input("TokenKs", tokenks);
+    attributes.record().set_input("FirstTokenOffset", first_token_offset);
+    attributes.record().set_input("TokenIndex", token_index);
+    attributes.record().set_input("TokenKs", token_ks);
     return static_cast<Self*>(this)->add_node("moe_grouped_matmul", attributes.record(), {{"Output", 0}})[0];
   }
 
   /// Token [1, rows, K] times Weight [E, K, N]. Group g has the rows from FirstTokenOffset[g] to the next offset, and
   /// uses expert g mod E. GATHER reads row TokenIndex[r]; SCATTER writes row TokenIndex[r] * top_k + TokenKs[r];
   /// COMBINE sums a token's rows, weighted by TopKScores [1, tokens, top_k]. Returns Output.
-  TensorPtr moe_grouped_matmul(const TensorPtr& token, const TensorPtr& weight, const TensorPtr& firsttokenoffset,
-                               const TensorPtr& tokenindex, const TensorPtr& tokenks, const TensorPtr& topkscores,
+  TensorPtr moe_grouped_matmul(const TensorPtr& token, const TensorPtr& weight, const TensorPtr& first_token_offset,
+                               const TensorPtr& token_index, const TensorPtr& token_ks, const TensorPtr& top_kscores,
                                Moe_grouped_matmul_attributes attributes) {
     attributes.record().set_input("Token", token);
     attributes.record().set_input("Weight", weight);
-    attributes.record().set_input("FirstTokenOffset", firsttokenoffset);
-    attributes.record().set_input("TokenIndex", tokenindex);
-    attributes.record().set_input("TokenKs", tokenks);
-    attributes.record().set_input("TopKScores", topkscores);
+    attributes.record().set_input("FirstTokenOffset", first_token_offset);
+    attributes.record().set_input("TokenIndex", token_index);
+    attributes.record().set_input("TokenKs", token_ks);
+    attributes.record().set_input("TopKScores", top_kscores);
     return static_cast<Self*>(this)->add_node("moe_grouped_matmul", attributes.record(), {{"Output", 0}})[0];
   }
 
   /// The gradient of moe_grouped_matmul's weights: DWeight[e] is Token transposed times DOutput, over the rows of
   /// expert e. Returns DWeight.
-  TensorPtr moe_grouped_matmul_bwd(const TensorPtr& doutput, const TensorPtr& token, const TensorPtr& firsttokenoffset,
-                                   Moe_grouped_matmul_bwd_attributes attributes) {
+  TensorPtr moe_grouped_matmul_bwd(const TensorPtr& doutput, const TensorPtr& token,
+                                   const TensorPtr& first_token_offset, Moe_grouped_matmul_bwd_attributes attributes) {
     attributes.record().set_input("DOutput", doutput);
     attributes.record().set_input("Token", token);
-    attributes.record().set_input("FirstTokenOffset", firsttokenoffset);
+    attributes.record().set_input("FirstTokenOffset", first_token_offset);
     return static_cast<Self*>(this)->add_node("moe_grouped_matmul_bwd", attributes.record(), {{"DWeight", 0}})[0];
   }
 };
