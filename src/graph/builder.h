@@ -40,7 +40,7 @@ class Builder {
   View allocate(Dtype dtype, const Dims& dims, const Dims& strides) { return program_.allocate(dtype, dims, strides); }
   Value load(const View& view);
   Value load_host_value(const View& view);
-  /// Casts and broadcasts the value to the view.
+  /// Casts and broadcasts the value to the view. Two stores must not overlap; a scatter or an anchor may overwrite one.
   void store(Value value, const View& view);
   /// The same into a caller's buffer. A value that fills a workspace buffer of that layout is made there instead.
   void deliver(Value value, const View& view);

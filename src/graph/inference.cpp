@@ -59,9 +59,17 @@ void Inference::default_type(std::string_view port, DataType type) {
   if (has(port) && tensor(port).data_type == DataType::NOT_SET) tensors_[id(port)].data_type = type;
 }
 
+void Inference::default_strides_like(std::string_view port, const Dims& model_dims, const Dims& model_strides) {
+  if (has(port) && dims(port) == model_dims && !surely_overlaps(model_dims, model_strides))
+    default_strides(port, model_strides);
+  default_layout(port, layout_order(model_dims, model_strides));
+}
+
 void Inference::shape_like(std::string_view port, std::string_view model, const Dims& dims) {
   require_dims(port, dims);
-  default_layout(port, layout_order(tensor(model).dims, tensor(model).strides));
+  const Tensor& like = tensor(model);
+  like.ragged_offset ? default_layout(port, layout_order(like.dims, like.strides))
+                     : default_strides_like(port, like.dims, like.strides);
 }
 
 }  // namespace treadle

@@ -26,7 +26,10 @@ class Inference : public NodeReader {
   void default_strides(std::string_view port, const Dims& strides);
   void default_layout(std::string_view port, const AxisList& order);
   void default_type(std::string_view port, DataType type);
-  /// Requires `dims`, and defaults to packed strides in the axis order of `model`.
+  /// The original copies strides, gaps included, and programs allocate by what they read back. Where the dims differ
+  /// or the elements would overlap, only the axis order is kept.
+  void default_strides_like(std::string_view port, const Dims& model_dims, const Dims& model_strides);
+  /// Requires `dims`, and defaults to strides like those of `model`.
   void shape_like(std::string_view port, std::string_view model, const Dims& dims);
   void shape_like(std::string_view port, std::string_view model) { shape_like(port, model, dims(model)); }
 

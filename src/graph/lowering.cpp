@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "graph/ports.h"
+#include "graph/scale_tiles.h"
 #include "graph/tensor_values.h"
 
 namespace treadle {
@@ -32,7 +33,22 @@ void Lowering::out(std::string_view port, Value value) {
   if (has(port)) values_.set(id(port), value);
 }
 
-View Lowering::destination(std::string_view port) { return values_.memory(id(port)); }
+void Lowering::out_in_pieces(std::string_view port, int axis,
+                             const std::vector<std::pair<int64_t, Value>>& extents_and_values) {
+  if (extents_and_values.size() == 1 && extents_and_values[0].second) return out(port, extents_and_values[0].second);
+  const View whole = destination(port);
+  int64_t start = 0;
+  for (const auto& [extent, value] : extents_and_values) {
+    if (value) builder_.store(value, whole.slice(axis, start, extent));
+    start += extent;
+  }
+}
+
+View Lowering::destination(std::string_view port) {
+  if (is_tiled(tensor(port)))
+    fail(Status::GRAPH_NOT_SUPPORTED, "{} is reordered as F8_128x4, which this output cannot be", describe(port));
+  return values_.memory(id(port));
+}
 
 void Lowering::out_per_block(std::string_view port, Value value, Block block) {
   if (has(port)) values_.set_per_block(id(port), value, block);

@@ -28,9 +28,12 @@ class Lowering : public NodeReader {
 
   /// Rounds and broadcasts the value to the output, if the node has it.
   void out(std::string_view port, Value value);
+  /// The same for pieces that lie one after another along an axis. A piece without a value is left as it is.
+  void out_in_pieces(std::string_view port, int axis, const std::vector<std::pair<int64_t, Value>>& extents_and_values);
   /// Memory for an output that the op writes itself, before it returns.
   View destination(std::string_view port);
-  /// For an output with one element for each block of `value`, which is constant within them.
+  /// For an output with an element for each block of `value`, which is constant within them (with no block, for each of
+  /// its elements). The output may be larger; the rest of it is cleared.
   void out_per_block(std::string_view port, Value value, Block block);
 
   /// Throws if the op treated a ragged tensor as a dense one.

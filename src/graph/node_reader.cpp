@@ -25,6 +25,13 @@ TensorId NodeReader::id(std::string_view port, size_t position) const {
   fail(Status::ATTRIBUTE_NOT_SET, "tensor {} is required, but not set", port);
 }
 
+int NodeReader::axis(std::string_view name, std::string_view port, int64_t fallback) const {
+  const int64_t axis = get_or(name, fallback), rank = tensor(port).rank();
+  if (axis < -rank || axis >= rank)
+    fail(Status::INVALID_VALUE, "{} is {}, but {} has {} axes", name, axis, describe(port), rank);
+  return static_cast<int>(axis < 0 ? axis + rank : axis);
+}
+
 std::string NodeReader::describe(std::string_view port, size_t position) const {
   const Tensor& found = tensor(port, position);
   return format("{} ('{}', dims {})", port, found.name, found.dims);

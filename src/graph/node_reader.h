@@ -34,6 +34,9 @@ class NodeReader {
   }
   bool flag(std::string_view name) const { return get_or(name, false); }
 
+  /// An attribute that names an axis of a tensor; a negative one counts from the end.
+  int axis(std::string_view name, std::string_view port, int64_t fallback = -1) const;
+
   /// The node's compute type, widened.
   Dtype compute_dtype() const { return widened(dtype_of(node_.compute_type)); }
 

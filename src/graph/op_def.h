@@ -132,6 +132,8 @@ struct OpDef {
   /// Optional: a form that only tuned engines take. If it returns false, having added nothing, or they all decline,
   /// `decompose` is used.
   bool (*specialize)(Lowering& op) = nullptr;
+  /// Optional: the dims of a graph input that the program left without any.
+  Dims (*default_input_dims)(const NodeReader& op, std::string_view port) = nullptr;
   /// A graph with such an op holds its BOOLEAN tensors eight to a byte, as the original's norms and convolutions do.
   bool packs_masks = false;
 

@@ -10,9 +10,10 @@ constexpr int kTileRows = 128, kTileBlocks = 4;
 }  // namespace
 
 ScaleTiles::ScaleTiles(const Tensor& tensor) : dims_(tensor.dims), order_(layout_order(tensor.dims, tensor.strides)) {
-  // Norms give (rows, blocks, 1, 1).
+  // Norms give (rows, blocks, 1, 1) or (batch, rows, blocks, 1).
   int last = tensor.rank() - 1;
   if (last == 3 && dims_[2] == 1 && dims_[3] == 1) last = 1;
+  if (last == 3 && dims_[3] == 1 && tensor.strides[3] != 1 && tensor.strides[2] == 1) last = 2;
   const int64_t stride = tensor.strides[last], other_stride = tensor.strides[last - 1];
   // Both strides are 1 when a row has one block.
   const bool blocks_are_last = stride == other_stride ? dims_[last] == 1 : stride < other_stride;

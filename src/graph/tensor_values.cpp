@@ -1,8 +1,5 @@
 #include "graph/tensor_values.h"
 
-#include <bit>
-#include <cmath>
-
 #include "graph/scale_tiles.h"
 
 namespace treadle {
@@ -46,18 +43,36 @@ void TensorValues::set(TensorId id, Value value) {
   if (tensor.is_virtual) {
     builder_.prefer_layout(value, layout_order(tensor.dims, tensor.strides));
   } else if (is_tiled(tensor)) {
-    scatter(id, value, coordinates(tensor.dims), {});
+    set_per_block(id, value, {});
   } else {
     builder_.deliver(value, memory(id));
   }
 }
 
 void TensorValues::set_per_block(TensorId id, Value value, Block block) {
+  const Tensor& tensor = graph_.tensors[id];
+  const View& view = memory(id);
   std::vector<Value> at = coordinates(value.dims());
-  Value& along = at[block.axis];
-  const auto size = static_cast<unsigned>(block.size);
-  along = std::has_single_bit(size) ? apply(Function::kShiftRight, {along, std::log2(size)}) : along / size;
-  scatter(id, value, at, block);
+  if (block) at[block.axis] = divide_index(at[block.axis], block.size);
+
+  View whole = view;
+  Value offset;
+  if (is_tiled(tensor)) {
+    const ScaleTiles tiles(tensor);
+    offset = tiles.offset(at);
+    whole.dims = {tiles.elements()};
+    whole.strides = {1};
+  } else {
+    const Dtype dtype = span_of(view.dims, view.strides) > INT32_MAX ? Dtype::kInt64 : Dtype::kInt32;
+    offset = builder_.constant(0, dtype);
+    for (int axis = 0; axis < tensor.rank(); ++axis) {
+      if (view.dims[axis] > 1) offset = offset + at[axis] * builder_.integer_parameter(view.strides[axis], dtype);
+    }
+  }
+  // Kernels that read whole tiles will see the padding.
+  if (volume(whole.dims) != volume(value.dims()) / std::max(block.size, 1))
+    builder_.store(builder_.constant(0, Dtype::kFloat32), whole);
+  builder_.scatter(value, view, offset, builder_.constant(1, Dtype::kBool), block);
 }
 
 const View& TensorValues::memory(TensorId id) {
@@ -76,30 +91,6 @@ std::vector<Value> TensorValues::coordinates(const Dims& dims) {
   result.reserve(dims.size());
   for (int axis = 0; axis < rank_of(dims); ++axis) result.push_back(builder_.coordinate(dims, axis));
   return result;
-}
-
-void TensorValues::scatter(TensorId id, Value value, const std::vector<Value>& coordinates, Block block) {
-  const Tensor& tensor = graph_.tensors[id];
-  const View& view = memory(id);
-  Value offset;
-  if (is_tiled(tensor)) {
-    const ScaleTiles tiles(tensor);
-    offset = tiles.offset(coordinates);
-    if (tiles.elements() != volume(value.dims()) / std::max(block.size, 1)) {
-      View whole = view;
-      whole.dims = {tiles.elements()};
-      whole.strides = {1};
-      builder_.store(builder_.constant(0, Dtype::kFloat32), whole);
-    }
-  } else {
-    const Dtype dtype = span_of(view.dims, view.strides) > INT32_MAX ? Dtype::kInt64 : Dtype::kInt32;
-    offset = builder_.constant(0, dtype);
-    for (int axis = 0; axis < tensor.rank(); ++axis) {
-      if (view.dims[axis] > 1)
-        offset = offset + coordinates[axis] * builder_.integer_parameter(view.strides[axis], dtype);
-    }
-  }
-  builder_.scatter(value, view, offset, builder_.constant(1, Dtype::kBool), block);
 }
 
 }  // namespace treadle

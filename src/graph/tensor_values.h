@@ -18,8 +18,6 @@ class TensorValues {
 
  private:
   std::vector<Value> coordinates(const Dims& dims);
-  /// Also clears the padding of a tiled tensor, which kernels that read whole tiles will see.
-  void scatter(TensorId id, Value value, const std::vector<Value>& coordinates, Block block);
 
   const Graph& graph_;
   Builder& builder_;

@@ -120,6 +120,9 @@ class TensorCompleter {
     } else if (tensor.is_virtual) {
       op.fail(Status::ATTRIBUTE_NOT_SET, "{} ('{}') is virtual, but no node produces it", port, tensor.name);
     }
+    if (tensor.dims.empty() && op.node().op->default_input_dims != nullptr)
+      tensor.dims = op.node().op->default_input_dims(op, port);
+    if (tensor.dims.empty() && tensor.is_by_value) tensor.dims = {1};
     if (tensor.data_type == DataType::NOT_SET) tensor.data_type = graph_.io_type;
     complete(op, port, tensor);
     if ((tensor.embedded || tensor.is_by_value) && volume(tensor.dims) != 1) {

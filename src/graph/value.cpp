@@ -1,6 +1,7 @@
 #include "graph/value.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "graph/builder.h"
@@ -103,6 +104,13 @@ Value apply(Function function, std::initializer_list<Argument> arguments) {
                   .id;
   }
   return builder->add({.term = term, .dims = dims});
+}
+
+Value divide_index(Value index, int64_t divisor) {
+  if (divisor == 1) return index;
+  const auto real = static_cast<double>(divisor);
+  return std::has_single_bit(static_cast<uint64_t>(divisor)) ? apply(Function::kShiftRight, {index, std::log2(real)})
+                                                             : index / real;
 }
 
 Value cast(Value value, Dtype dtype) {

@@ -59,6 +59,9 @@ inline Value cos(Value a) { return apply(Function::kCos, {a}); }
 inline Value tanh(Value a) { return apply(Function::kTanh, {a}); }
 inline Value sigmoid(Value a) { return apply(Function::kSigmoid, {a}); }
 
+/// Of an index that is not negative. The divisor enters the generated source.
+Value divide_index(Value index, int64_t divisor);
+
 /// Between any two types.
 Value cast(Value value, Dtype dtype);
 Value broadcast(Value value, const Dims& dims);

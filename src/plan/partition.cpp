@@ -132,7 +132,10 @@ class Partitioner {
   void collect(int id, Needs& needs) const {
     needs.terms.push_back(id);
     const auto wait_for = [&](BufferId buffer) { needs.earliest = std::max(needs.earliest, last_writer_[buffer] + 1); };
-    if (at(id).operand) wait_for(at(id).operand->view.buffer);
+    if (const auto& operand = at(id).operand) {
+      const BufferId buffer = operand->view.buffer;
+      if (operand->role != Operand::Role::kStore || is_overwritten_[buffer]) wait_for(buffer);
+    }
     if (at(id).anchor) {
       std::ranges::for_each(at(id).anchor->reads(), wait_for);
       std::ranges::for_each(at(id).anchor->writes(), wait_for);
@@ -266,10 +269,15 @@ class Partitioner {
       state.reductions.push_back(instruction.axes);
 
     if (instruction.anchor) {
-      for (const BufferId buffer : instruction.anchor->writes()) last_writer_[buffer] = step;
+      for (const BufferId buffer : instruction.anchor->writes()) note_write(buffer, step, true);
     }
-    if (instruction.writes()) last_writer_[instruction.operand->view.buffer] = step;
+    if (instruction.writes()) note_write(instruction.operand->view.buffer, step, instruction.term.kind != Kind::kStore);
     if (instruction.term.kind == Kind::kStore) note_store(instruction, step, result_.reduced_axes[id]);
+  }
+
+  void note_write(BufferId buffer, int step, bool may_overwrite) {
+    last_writer_[buffer] = std::max(last_writer_[buffer], step);
+    if (may_overwrite) is_overwritten_[buffer] = true;
   }
 
   /// Later steps then load the value: its inputs may have been overwritten by this very store.
@@ -285,6 +293,8 @@ class Partitioner {
   const Program& program_;
   const std::vector<Fusion>& limits_;
   std::vector<bool> is_live_, is_row_work_;
+  /// Stores to a buffer are disjoint, so they can share a step unless something else writes it too.
+  std::vector<bool> is_overwritten_ = std::vector<bool>(program_.buffers.size());
   std::vector<int> last_user_, last_writer_;
   std::vector<State> states_;
   Partition result_;

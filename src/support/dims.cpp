@@ -44,6 +44,12 @@ Dims permuted(const Dims& dims, const AxisList& order) {
   return result;
 }
 
+AxisList inverse(const AxisList& order) {
+  AxisList places(order.size());
+  for (int place = 0; place < std::ssize(order); ++place) places[order[place]] = place;
+  return places;
+}
+
 std::optional<Dims> broadcast_dims(const Dims& a, const Dims& b) {
   Dims result = padded_to_rank(a, rank_of(b));
   const int shift = rank_of(result) - rank_of(b);

@@ -37,6 +37,7 @@ Dims reduced(Dims dims, AxisSet axes);
 /// `dims` with `filler` put in front until it has `rank` entries.
 Dims padded_to_rank(const Dims& dims, int rank, int64_t filler = 1);
 Dims permuted(const Dims& dims, const AxisList& order);
+AxisList inverse(const AxisList& order);
 /// By NumPy's rule; nothing if they clash.
 std::optional<Dims> broadcast_dims(const Dims& a, const Dims& b);
 inline bool broadcasts_to(const Dims& from, const Dims& to) { return broadcast_dims(from, to) == to; }

@@ -68,15 +68,8 @@ void infer(Inference& op) {
     op.require_broadcasts_to(port, dims);
     if (volume(op.dims(port)) > volume(op.dims(model))) model = port;
   }
-  // The original copies the strides, gaps included, and programs allocate by what they read back.
-  const Tensor& like = op.tensor(model);
-  if (like.dims == dims && !surely_overlaps(dims, like.strides)) op.default_strides("OUT_0", like.strides);
-  op.default_layout("OUT_0", layout_order(like.dims, like.strides));
-  if (mode == Mode::GEN_INDEX) {
-    if (const auto axis = op.get<int64_t>("axis"); axis < 0 || axis >= rank_of(dims)) {
-      op.fail(kMismatch, "axis is {}, but {} has {} axes", axis, op.describe("OUT_0"), dims.size());
-    }
-  }
+  op.shape_like("OUT_0", model, dims);
+  if (mode == Mode::GEN_INDEX) op.axis("axis", "OUT_0", op.get<int64_t>("axis"));
 }
 
 /// Each activation beside its derivative. An attribute that is not set adds no term to the kernel.
@@ -211,8 +204,7 @@ void decompose(Lowering& op) {
   };
   Value result;
   if (mode == Mode::GEN_INDEX) {
-    const int axis = static_cast<int>(op.get<int64_t>("axis"));
-    result = op.builder().coordinate(op.dims("OUT_0"), axis);
+    result = op.builder().coordinate(op.dims("OUT_0"), op.axis("axis", "OUT_0"));
   } else if (mode == Mode::BINARY_SELECT) {
     result = select(op.raw("IN_2"), in("IN_0"), in("IN_1"));
   } else {
