@@ -2,10 +2,18 @@
 #pragma once
 
 #include "treadle/ops/attention.hpp"
+#include "treadle/ops/batch_norm.hpp"
+#include "treadle/ops/block_scale.hpp"
+#include "treadle/ops/convolution.hpp"
 #include "treadle/ops/matmul.hpp"
 #include "treadle/ops/moe_grouped_matmul.hpp"
 #include "treadle/ops/moe_mlp.hpp"
+#include "treadle/ops/movement.hpp"
+#include "treadle/ops/norms.hpp"
 #include "treadle/ops/pointwise.hpp"
+#include "treadle/ops/positions.hpp"
+#include "treadle/ops/reduction.hpp"
+#include "treadle/ops/resample.hpp"
 
 namespace treadle::graph {
 
@@ -19,10 +27,18 @@ class NoOperations {};
 template <class Self>
 using Operations = AllOf<
     AttentionOperations<Self>,
+    BatchNormOperations<Self>,
+    BlockScaleOperations<Self>,
+    ConvolutionOperations<Self>,
     MatmulOperations<Self>,
     MoeGroupedMatmulOperations<Self>,
     MoeMlpOperations<Self>,
+    MovementOperations<Self>,
+    NormsOperations<Self>,
     PointwiseOperations<Self>,
+    PositionsOperations<Self>,
+    ReductionOperations<Self>,
+    ResampleOperations<Self>,
     NoOperations>;
 // clang-format on
 

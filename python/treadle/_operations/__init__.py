@@ -2,10 +2,18 @@
 
 from treadle._compiled_module import GraphBase
 from treadle._operations import attention as _attention
+from treadle._operations import batch_norm as _batch_norm
+from treadle._operations import block_scale as _block_scale
+from treadle._operations import convolution as _convolution
 from treadle._operations import matmul as _matmul
 from treadle._operations import moe_grouped_matmul as _moe_grouped_matmul
 from treadle._operations import moe_mlp as _moe_mlp
+from treadle._operations import movement as _movement
+from treadle._operations import norms as _norms
 from treadle._operations import pointwise as _pointwise
+from treadle._operations import positions as _positions
+from treadle._operations import reduction as _reduction
+from treadle._operations import resample as _resample
 
 
 class Operations(GraphBase):
@@ -14,11 +22,34 @@ class Operations(GraphBase):
     sdpa_fp8 = _attention.sdpa_fp8
     sdpa_backward = _attention.sdpa_backward
     scaled_dot_product_flash_attention_backward = _attention.scaled_dot_product_flash_attention_backward
+    batchnorm = _batch_norm.batchnorm
+    batchnorm_inference = _batch_norm.batchnorm_inference
+    batchnorm_backward = _batch_norm.batchnorm_backward
+    genstats = _batch_norm.genstats
+    bn_finalize = _batch_norm.bn_finalize
+    dbn_weight = _batch_norm.dbn_weight
+    block_scale_quantize = _block_scale.block_scale_quantize
+    block_scale_dequantize = _block_scale.block_scale_dequantize
+    conv_fprop = _convolution.conv_fprop
+    conv_dgrad = _convolution.conv_dgrad
+    conv_wgrad = _convolution.conv_wgrad
     matmul = _matmul.matmul
     moe_grouped_matmul = _moe_grouped_matmul.moe_grouped_matmul
     moe_grouped_matmul_bwd = _moe_grouped_matmul.moe_grouped_matmul_bwd
     moe_mlp = _moe_mlp.moe_mlp
     moe_mlp_backward = _moe_mlp.moe_mlp_backward
+    reshape = _movement.reshape
+    transpose = _movement.transpose
+    slice = _movement.slice
+    concatenate = _movement.concatenate
+    layernorm = _norms.layernorm
+    rmsnorm = _norms.rmsnorm
+    adalayernorm = _norms.adalayernorm
+    instancenorm = _norms.instancenorm
+    layernorm_backward = _norms.layernorm_backward
+    adalayernorm_backward = _norms.adalayernorm_backward
+    instancenorm_backward = _norms.instancenorm_backward
+    rmsnorm_backward = _norms.rmsnorm_backward
     add = _pointwise.add
     sub = _pointwise.sub
     mul = _pointwise.mul
@@ -73,3 +104,10 @@ class Operations(GraphBase):
     swish_backward = _pointwise.swish_backward
     gen_index = _pointwise.gen_index
     binary_select = _pointwise.binary_select
+    rope = _positions.rope
+    rope_backward = _positions.rope_backward
+    diagonal_band_mask = _positions.diagonal_band_mask
+    rng = _positions.rng
+    reduction = _reduction.reduction
+    softmax = _reduction.softmax
+    resample = _resample.resample
