@@ -39,6 +39,13 @@ void check_fields(const Graph& graph) {
   }
 }
 
+/// Messages need something to call them by.
+void name_the_unnamed(Graph& graph) {
+  for (size_t index = 0; index < graph.nodes.size(); ++index) {
+    if (graph.nodes[index].name.empty()) graph.nodes[index].name = format("#{}", index);
+  }
+}
+
 void assign_uids(Graph& graph) {
   std::unordered_map<int64_t, const Tensor*> owners;
   for (const Tensor& tensor : graph.tensors) {
@@ -257,6 +264,7 @@ void check_attributes(const Graph& graph, const Node& node) {
 }
 
 void validate(Graph& graph) {
+  name_the_unnamed(graph);
   check_fields(graph);
   assign_uids(graph);
   const std::vector<int> producers = find_producers(graph);

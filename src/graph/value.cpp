@@ -192,7 +192,7 @@ Value reshape(Value value, const Dims& dims) {
   return builder.review(value, [&](const View& view) { return view.reshape(dims).value(); });
 }
 
-Value gather(Value source, const std::vector<Value>& indices, double outside) {
+Value gather(Value source, const std::vector<Value>& indices) {
   Builder& builder = *source.builder;
   const View view = builder.stored(source);
   const Dtype offset_type = span_of(view.dims, view.strides) > INT32_MAX ? Dtype::kInt64 : Dtype::kInt32;
@@ -205,8 +205,8 @@ Value gather(Value source, const std::vector<Value>& indices, double outside) {
     inside = inside ? inside && in_range : in_range;
   }
   const Value found = builder.gather(view, offset, inside);
-  if (outside == 0 && view.dtype != Dtype::kE8M0) return found;
-  return select(inside, found, cast(builder.constant(outside, Dtype::kFloat32), widened(view.dtype)));
+  // E8M0 has no zero.
+  return view.dtype == Dtype::kE8M0 ? select(inside, found, 0) : found;
 }
 
 }  // namespace treadle

@@ -78,7 +78,7 @@ Value permute(Value value, const AxisList& order);
 Value slice(Value value, int axis, int64_t start, int64_t count, int64_t step = 1);
 Value reshape(Value value, const Dims& dims);
 
-/// The element of `source` at one index for each of its axes; `outside` where any is out of range.
-Value gather(Value source, const std::vector<Value>& indices, double outside = 0);
+/// The element of `source` at one index for each of its axes; zero where any is out of range.
+Value gather(Value source, const std::vector<Value>& indices);
 
 }  // namespace treadle

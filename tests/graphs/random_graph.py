@@ -150,7 +150,7 @@ class RandomGraph:
         """Adds `build(*tensors, compute_data_type=)`, whose outputs must be `reference(*arrays)`.
 
         `error` is how many rounding errors of the compute type each input and the result may be off by; 0 means that the
-        op is exact. `floor` is an absolute error on top. Results past `bound` are rejected.
+        op is exact. `floor` is an absolute error on top, or a list of them. Results past `bound` are rejected.
         With `compute` None the op only moves elements.
         """
         known = [
@@ -166,7 +166,11 @@ class RandomGraph:
         for index, (result, moved) in enumerate(zip(exact, spread, strict=True)):
             dtype = dtypes[index] if dtypes else self.dtype(np.iscomplexobj(result))
             is_exact = error == 0 and (compute is None or np.array_equal(rounded(result, compute), result))
-            slack = moved + floor + (0 if is_exact and not moved.any() else (error + 2) * epsilon * np.abs(result))
+            slack = (
+                moved
+                + (floor[index] if isinstance(floor, list) else floor)
+                + (0 if is_exact and not moved.any() else (error + 2) * epsilon * np.abs(result))
+            )
             result, slack = round_known(result, slack, dtype)
             require(
                 np.all(np.isfinite(slack))

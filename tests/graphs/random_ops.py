@@ -226,7 +226,12 @@ def norm_backward(r, op):
         build = method(r, op, has_dbias=count == 3)
     else:
         reference, build = lambda *x: ref.norm_backward(*x, axes), method(r, op)
-    add_packing(r, op, inputs, reference, build, compute=r.compute_type())
+    # DX is a difference of terms of this size, and may be far smaller.
+    dy, _, gain, *_, inverse = (np.abs(v.exact) for v in inputs)
+    normal = (np.abs(x.exact) + np.abs(inputs[3].exact) * (op != "rmsnorm_backward")) * inverse
+    terms = inverse * (dy * gain + ref.average(dy * gain, axes) + normal * ref.average(dy * gain * normal, axes))
+    compute = r.compute_type()
+    add_packing(r, op, inputs, reference, build, compute=compute, floor=[4 * epsilon_of(compute) * terms, 0, 0])
 
 
 def running(old_mean, old_variance, mean, variance, count):

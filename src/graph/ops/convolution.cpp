@@ -126,7 +126,7 @@ class Unfolder {
       }
       indices.push_back(index);
     }
-    const Value gathered = broadcast(cast(gather(source, indices), source.dtype()), dims);
+    const Value gathered = broadcast(gather(source, indices), dims);
     return reshape(gathered, {geometry_.groups, from[0] * volume(positions), volume(taps) * channels});
   }
 

@@ -125,8 +125,9 @@ void pool(Lowering& op) {
     indices.push_back(padding == PaddingMode_t::EDGE_VAL_PAD ? minimum(maximum(index, 0), last) : index);
   }
   const bool excludes_padding = mode_of(op) == Mode::AVGPOOL_EXCLUDE_PADDING;
-  const double outside = padding == PaddingMode_t::NEG_INF_PAD && !excludes_padding ? -INFINITY : 0;
-  const Value taps = broadcast(cast(gather(op.raw("X"), indices, outside), op.compute_dtype()), dims);
+  Value taps = broadcast(cast(gather(op.raw("X"), indices), op.compute_dtype()), dims);
+  if (padding == PaddingMode_t::NEG_INF_PAD)
+    taps = select(inside, taps, cast(builder.constant(-INFINITY, Dtype::kFloat32), taps.dtype()));
   const AxisSet axes = all_axes(spatial_rank);
   const auto out = [&](const char* port, Value value) {
     op.out(port, permute(reshape(cast(value, op.tensor(port).dtype), permuted(y.dims, order)), place));
