@@ -5,8 +5,11 @@ add_custom_command(
           -P ${PROJECT_SOURCE_DIR}/cmake/embed_kernels.cmake
   DEPENDS ${kernel_files} ${PROJECT_SOURCE_DIR}/cmake/embed_kernels.cmake)
 
+add_custom_target(treadle_embedded_kernels DEPENDS embedded_kernels.inc)
+
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
-add_library(treadle_objects OBJECT ${sources} embedded_kernels.inc)
+add_library(treadle_objects OBJECT ${sources})
+add_dependencies(treadle_objects treadle_embedded_kernels)
 target_include_directories(treadle_objects PUBLIC
   . ${CMAKE_CURRENT_BINARY_DIR} ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/kernels)
 target_link_libraries(treadle_objects PUBLIC treadle_fmt treadle_eigen treadle_json treadle_nvtx treadle_cuda_headers)

@@ -33,12 +33,12 @@ T multiply(T a, T b) {
 // These pass NaN on.
 template <class T>
 T smaller(T a, T b) {
-  return a < b || a != a ? a : b;
-}  // NOLINT(misc-redundant-expression)
+  return a < b || std::isnan(a) ? a : b;
+}
 template <class T>
 T larger(T a, T b) {
-  return a > b || a != a ? a : b;
-}  // NOLINT(misc-redundant-expression)
+  return a > b || std::isnan(a) ? a : b;
+}
 
 /// An array of running reductions of one widened type. Floating-point totals are kept in double precision.
 class Totals {
