@@ -32,6 +32,15 @@ RunFunction vectorised(Formula /*captureless*/) {
   };
 }
 
+/// Eigen's stops at a tiny positive value, but a masked score must give exactly zero.
+template <Real T>
+void exponential(void* result, const std::array<const void*, 3>& arguments, int64_t count) {
+  vectorised<T>([](const auto& a) { return a.exp(); })(result, arguments, count);
+  const T lowest = std::log(std::numeric_limits<T>::min());
+  auto* out = static_cast<T*>(result);
+  for (int64_t i = 0; i < count; ++i) out[i] = static_cast<const T*>(arguments[0])[i] < lowest ? 0 : out[i];
+}
+
 template <Real T>
 RunFunction of_reals(Function function) {
   switch (function) {
@@ -40,7 +49,7 @@ RunFunction of_reals(Function function) {
     case kPow: return each<T, T>([](T a, T b) { return std::pow(a, b); });
     case kFloor: return each<T>([](T a) { return std::floor(a); });
     case kCeil: return each<T>([](T a) { return std::ceil(a); });
-    case kExp: return vectorised<T>([](const auto& a) { return a.exp(); });
+    case kExp: return exponential<T>;
     case kExpm1: return each<T>([](T a) { return std::expm1(a); });
     case kLog: return each<T>([](T a) { return std::log(a); });
     case kLog1p: return each<T>([](T a) { return std::log1p(a); });

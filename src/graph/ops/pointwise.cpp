@@ -98,8 +98,9 @@ class Activations {
   // (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and keeps its accuracy in the negative tail.
   Value gelu_tanh() { return x_ * tanh_gate(); }
   Value gelu_tanh_slope() {
-    const Value gate = tanh_gate();
-    return gate + gate * (1 - gate) * x_ * (x_ * x_ * (3 * kCubic) + kLinear);
+    // In this order a saturated gate gives zero before the powers of x can overflow.
+    const Value gate = tanh_gate(), first = gate * (1 - gate) * x_;
+    return gate + first * kLinear + first * x_ * x_ * (3 * kCubic);
   }
 
   Value softplus() {
