@@ -2,6 +2,8 @@
 
 #include <nanobind/ndarray.h>
 
+#include <bit>
+
 namespace treadle::python {
 namespace {
 
@@ -101,6 +103,8 @@ Tensor_attributes describe_array(nb::handle array) {
     } else {
       tensor.set_dim({view.shape, view.shape + view.ndim}).set_stride({view.strides, view.strides + view.ndim});
     }
+    const uintptr_t address = reinterpret_cast<uintptr_t>(view.data) + view.byte_offset;
+    tensor.set_alignment(int64_t{1} << std::countr_zero(address | tensor.get_alignment()));
     // The dims of a packed type count bytes and not elements, so it matches no type here.
     const DataType_t type = to_data_type(array, view.dtype.code, view.dtype.bits * view.dtype.lanes);
     return tensor.set_data_type(type)

@@ -25,7 +25,7 @@ std::optional<Buffer> buffer_of(nb::handle object);
 /// How much memory follows the buffer's address. Programs may pass a view as the start of a larger tensor.
 int64_t bytes_to_end_of_storage(nb::handle object, const Buffer& buffer);
 
-/// The array's dims, strides and type. One in host memory is pass-by-value.
+/// The array's dims, strides, type and alignment. One in host memory is pass-by-value.
 Tensor_attributes describe_array(nb::handle array);
 
 }  // namespace treadle::python

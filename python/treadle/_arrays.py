@@ -32,14 +32,23 @@ def empty(dim: Sequence[int], stride: Sequence[int], type_: core.data_type, devi
     )
 
 
+def current_device() -> str:
+    handle = core.create_handle()
+    device = core.get_device(handle)
+    core.destroy_handle(handle)
+    return device
+
+
 @functools.cache
-def shared_handle(device: str) -> int:
-    return core.create_handle(device)
+def shared_handle(device: str, stream: int = 0) -> int:
+    """Its stream never changes, so threads can share it."""
+    handle = core.create_handle(device)
+    core.set_stream(handle, stream)
+    return handle
 
 
 def on_current_stream(device: str) -> int:
-    """The device's shared handle, set to PyTorch's current stream."""
-    handle = shared_handle(device)
-    if device != "cpu":
-        core.set_stream(handle, importlib.import_module("torch").cuda.current_stream(device).cuda_stream)
-    return handle
+    """A handle for PyTorch's current stream."""
+    if device == "cpu":
+        return shared_handle(device)
+    return shared_handle(device, importlib.import_module("torch").cuda.current_stream(device).cuda_stream)

@@ -64,7 +64,7 @@ class Graph:
         self._device: str | None = None
         self._inputs: list[tensor] = []
         self._outputs: list[tensor] = []
-        self._workspace: Any = None
+        self._workspaces: dict[int | None, Any] = {}  # By stream.
 
     def __enter__(self) -> Graph:
         if self._graph is not None:
@@ -79,10 +79,7 @@ class Graph:
         if isinstance(self._handle, int):
             device = core.get_device(self._handle)
         else:
-            is_on_host = self._arrays and not self._has_device_arrays
-            probe = core.create_handle("cpu" if is_on_host else None)
-            device = core.get_device(probe)
-            core.destroy_handle(probe)
+            device = "cpu" if self._arrays and not self._has_device_arrays else _arrays.current_device()
             graph._use_handle(_arrays.shared_handle(device))
         graph.build(self._heuristics)
         self._device = device
@@ -218,6 +215,7 @@ class Graph:
     ) -> list[Any]:
         """Allocates `outputs` and returns them."""
         graph = self._entered()
+        follows_stream = handle is None and self._handle == "auto"
         if handle is None:
             if self._handle is None:
                 raise RuntimeError("the call needs a handle, here or in the constructor of the Graph")
@@ -226,10 +224,13 @@ class Graph:
         if workspace is None:
             if not self._allocates_workspace:
                 raise RuntimeError("the call needs a workspace, because workspace_alloc is False")
-            if self._workspace is None:
-                size = graph.get_workspace_size()
-                self._workspace = _arrays.empty([size], [1], core.data_type.UINT8, device, as_numpy)
-            workspace = self._workspace
+            # A workspace for each call lets calls overlap. But PyTorch keeps freed memory safe only on its own stream.
+            key = None if follows_stream or device == "cpu" else core.get_stream(handle)
+            workspace = self._workspaces.get(key)
+            if workspace is None:
+                workspace = _arrays.empty([graph.get_workspace_size()], [1], core.data_type.UINT8, device, as_numpy)
+            if key is not None:
+                self._workspaces[key] = workspace
         new = {t: _arrays.empty(t.get_dim(), t.get_stride(), t.get_data_type(), device, as_numpy) for t in outputs}
         graph.execute(pack | new, workspace, handle)
         return list(new.values())

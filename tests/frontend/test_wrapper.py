@@ -56,6 +56,13 @@ def test_the_same_array_is_one_tensor():
     assert np.array_equal(graph(A + 1), (A + 1) ** 2)
 
 
+def test_a_view_need_not_be_aligned():
+    view = A[:, 1:]
+    with treadle.Graph(handle="auto", **TYPES, inputs=[view], outputs=["neg.0::OUT_0"]) as graph:
+        graph.neg(view).set_output(True)
+    assert np.array_equal(graph(view), -view)
+
+
 @pytest.mark.parametrize(
     "inputs, outputs, words",
     [
