@@ -17,12 +17,16 @@ enum class Pace : uint8_t { kNever, kEachRun, kEachPoint };
 
 struct Register {
   Pace pace = Pace::kNever;
-  bool is_spread = false;       ///< Something reads it at every point.
-  bool needs_rounding = false;  ///< Something reads it other than a store, which rounds anyway.
-  void* storage = nullptr;
+  bool reads_every_point = false;
+  bool needs_spreading = false;  ///< Something faster reads it.
+  bool needs_rounding = false;   ///< Something reads it other than a store, which rounds anyway.
+  std::byte* storage = nullptr;
   const void* values = nullptr;  ///< Its storage, or that of the value that it merely renames.
+  std::byte* spread = nullptr;   ///< Its values, each repeated along its run.
   RunFunction function = nullptr;
   std::unique_ptr<Totals> totals;
+
+  const void* at_every_point() const { return spread != nullptr ? spread : values; }
 };
 
 int64_t integer_at(const void* values, Dtype dtype, int64_t i) {
@@ -39,6 +43,7 @@ struct Evaluator::State {
   std::unique_ptr<std::byte[]> memory;
   std::byte* rounding_room = nullptr;
   std::span<const int64_t> start;
+  int64_t rows = 1, row_length = 0;
   std::span<const void* const> anchors;
 
   static int64_t stride_along_run(const View& view) { return view.strides.empty() ? 0 : view.strides.back(); }
@@ -64,10 +69,12 @@ struct Evaluator::State {
       registers[argument].needs_rounding |= term.kind != Kind::kStore;
       argument_type = expression.terms[argument].dtype;
     }
-    const bool reads_every_point =
+    target.reads_every_point =
         target.pace == Pace::kEachPoint || term.kind == Kind::kYield || term.kind == Kind::kRowReduce;
     for (const int argument : term.arguments) {
-      if (argument != Term::kNone) registers[argument].is_spread |= reads_every_point;
+      if (argument == Term::kNone) continue;
+      Register& source = registers[argument];
+      source.needs_spreading |= source.pace < (target.reads_every_point ? Pace::kEachPoint : target.pace);
     }
     if (term.kind == Kind::kApply) target.function = function_on_runs(term.function, argument_type);
     if (term.kind == Kind::kCast && widened(term.dtype) != widened(argument_type))
@@ -79,20 +86,29 @@ struct Evaluator::State {
     }
   }
 
-  int64_t first_element(const View& view) const {
-    int64_t offset = 0;
-    for (size_t axis = 0; axis < start.size(); ++axis) offset += start[axis] * view.strides[axis];
-    return offset;
+  /// Calls `move(first element, stride, count, point)` for the stretches of a view that a term at this pace covers.
+  template <class Move>
+  void for_each_row(const View& view, Pace pace, Move move) const {
+    int64_t first = 0;
+    for (size_t axis = 0; axis < start.size(); ++axis) first += start[axis] * view.strides[axis];
+    const int64_t stride = stride_along_run(view), row_stride = rows > 1 ? view.strides.end()[-2] : 0;
+    if (pace != Pace::kEachPoint) return move(first, row_stride, rows, 0);
+    if (stride != 0 && row_stride == stride * row_length) return move(first, stride, rows * row_length, 0);
+    for (int64_t row = 0; row < rows; ++row)
+      move(first + row * row_stride, stride, stride == 0 ? 1 : row_length, row * row_length);
   }
 
-  void read(const Term& term, void* to, int64_t count) const {
+  void read(const Term& term, Pace pace, std::byte* to) const {
     const Operand& operand = expression.operands[term.index];
-    const int64_t first = first_element(operand.view), stride = stride_along_run(operand.view);
-    if (operand.role != Role::kIndex) return read_widened(term.dtype, bases[term.index], first, stride, count, to);
-    const auto fill = [&]<class T>(T* indices) {
-      for (int64_t i = 0; i < count; ++i) indices[i] = static_cast<T>(operand.view.offset + first + i * stride);
-    };
-    term.dtype == Dtype::kInt64 ? fill(static_cast<int64_t*>(to)) : fill(static_cast<int32_t*>(to));
+    for_each_row(operand.view, pace, [&](int64_t first, int64_t stride, int64_t count, int64_t point) {
+      std::byte* values = to + bytes_of(widened(term.dtype), point);
+      if (operand.role != Role::kIndex)
+        return read_widened(term.dtype, bases[term.index], first, stride, count, values);
+      const auto fill = [&]<class T>(T* indices) {
+        for (int64_t i = 0; i < count; ++i) indices[i] = static_cast<T>(operand.view.offset + first + i * stride);
+      };
+      term.dtype == Dtype::kInt64 ? fill(reinterpret_cast<int64_t*>(values)) : fill(reinterpret_cast<int32_t*>(values));
+    });
   }
 
   void cast(const Term& term, Register& target, const void* from, int64_t count) const {
@@ -110,11 +126,9 @@ struct Evaluator::State {
 
   /// Calls `move(point, offset, length)` for each stretch of consecutive offsets whose mask is set.
   template <class Move>
-  void for_each_stretch(int offset_term, int mask_term, int64_t count, Move move) const {
-    const auto* mask = static_cast<const bool*>(registers[mask_term].values);
-    const auto offset = [&](int64_t i) {
-      return integer_at(registers[offset_term].values, expression.terms[offset_term].dtype, i);
-    };
+  static void for_each_stretch(const void* offsets, Dtype offset_type, const void* masks, int64_t count, Move move) {
+    const auto* mask = static_cast<const bool*>(masks);
+    const auto offset = [&](int64_t i) { return integer_at(offsets, offset_type, i); };
     for (int64_t begin = 0, end = 1; begin < count; begin = end++) {
       if (!mask[begin]) continue;
       while (end < count && mask[end] && offset(end) == offset(end - 1) + 1) ++end;
@@ -122,54 +136,59 @@ struct Evaluator::State {
     }
   }
 
-  void evaluate(int id, int64_t run_length) {
+  void evaluate(int id) {
     const Term& term = expression.terms[id];
     Register& target = registers[id];
-    const int64_t count = target.pace == Pace::kEachPoint ? run_length : 1, size = bytes_of(widened(term.dtype));
+    const int64_t count = target.pace == Pace::kEachPoint ? rows * row_length : rows,
+                  size = bytes_of(widened(term.dtype));
     std::array<const void*, 3> in{};
-    for (size_t i = 0; i < in.size() && term.arguments[i] != Term::kNone; ++i)
-      in[i] = registers[term.arguments[i]].values;
-    auto* out = static_cast<std::byte*>(target.storage);
-    const auto destination = [&] { return const_cast<std::byte*>(bases[term.index]); };
+    for (size_t i = 0; i < in.size() && term.arguments[i] != Term::kNone; ++i) {
+      const Register& argument = registers[term.arguments[i]];
+      in[i] = target.reads_every_point || argument.pace == Pace::kNever ? argument.at_every_point() : argument.values;
+    }
+    std::byte* out = target.storage;
+    const auto type_of = [&](int argument) { return expression.terms[term.arguments[argument]].dtype; };
+    const auto write = [&](int64_t first, int64_t stride, int64_t length, int64_t point) {
+      write_narrowed(term.dtype, const_cast<std::byte*>(bases[term.index]), first, stride, length,
+                     static_cast<const std::byte*>(in[0]) + point * size);
+    };
     target.values = out;
     switch (term.kind) {
-      case Kind::kRead: read(term, out, count); break;
+      case Kind::kRead: read(term, target.pace, out); break;
       case Kind::kConstant: cast_on_runs(term.dtype, Dtype::kFloat64)(out, {&term.constant}, 1); break;
       case Kind::kAnchor: target.values = anchors[term.index]; break;
       case Kind::kCast: cast(term, target, in[0], count); break;
       case Kind::kApply: target.function(out, in, count); break;
       case Kind::kRowReduce:
-        target.totals->reset(1);
-        target.totals->add_run(0, in[0], run_length);
-        target.totals->read(0, 1, out);
+        target.totals->reset(rows);
+        for (int64_t row = 0; row < rows; ++row)
+          target.totals->add_run(row, static_cast<const std::byte*>(in[0]) + row * row_length * size, row_length);
+        target.totals->read(0, rows, out);
         break;
       case Kind::kGather:
         std::memset(out, 0, count * size);
-        for_each_stretch(term.arguments[0], term.arguments[1], count,
-                         [&](int64_t point, int64_t offset, int64_t length) {
-                           read_widened(term.dtype, bases[term.index], offset, 1, length, out + point * size);
-                         });
+        for_each_stretch(in[0], type_of(0), in[1], count, [&](int64_t point, int64_t offset, int64_t length) {
+          read_widened(term.dtype, bases[term.index], offset, 1, length, out + point * size);
+        });
         break;
       case Kind::kScatter:
-        for_each_stretch(term.arguments[1], term.arguments[2], count,
-                         [&](int64_t point, int64_t offset, int64_t length) {
-                           write_narrowed(term.dtype, destination(), offset, 1, length,
-                                          static_cast<const std::byte*>(in[0]) + point * size);
-                         });
+        for_each_stretch(in[1], type_of(1), in[2], count,
+                         [&](int64_t point, int64_t offset, int64_t length) { write(offset, 1, length, point); });
         break;
-      case Kind::kStore: {
-        const View& view = expression.operands[term.index].view;
-        write_narrowed(term.dtype, destination(), first_element(view), stride_along_run(view),
-                       stride_along_run(view) == 0 ? 1 : count, in[0]);
-        break;
-      }
+      case Kind::kStore: for_each_row(expression.operands[term.index].view, target.pace, write); break;
       default: break;
     }
-    if (target.is_spread && target.pace != Pace::kEachPoint) {
-      with_widened_type(term.dtype, [&]<class T>(T) {
-        std::fill_n(reinterpret_cast<T*>(out), run_length, T(*static_cast<const T*>(target.values)));
-      });
-      target.values = out;
+    if (target.spread == nullptr) return;
+    with_widened_type(term.dtype, [&]<class T>(T) {
+      for (int64_t row = 0; row < rows; ++row)
+        std::fill_n(reinterpret_cast<T*>(target.spread) + row * row_length, row_length,
+                    T(static_cast<const T*>(target.values)[row]));
+    });
+  }
+
+  void evaluate_all(Pace slowest, Pace fastest) {
+    for (int id = 0; id < std::ssize(registers); ++id) {
+      if (registers[id].pace >= slowest && registers[id].pace <= fastest) evaluate(id);
     }
   }
 };
@@ -186,29 +205,38 @@ Evaluator::Evaluator(const Expression& expression, const Addresses& addresses, i
   state.registers.resize(count);
   for (int id = 0; id < count; ++id) state.prepare(id);
 
-  const auto room = [&](Dtype dtype) { return round_up(bytes_of(widened(dtype), capacity), 64); };
-  int64_t bytes = room(Dtype::kFloat32);
-  for (const Term& term : expression.terms) bytes += room(term.dtype);
+  // Registers start on cache lines, and not all in the same cache set.
+  constexpr int64_t kLine = 64;
+  const auto room = [&](Dtype dtype) { return round_up(bytes_of(widened(dtype), capacity), kLine) + kLine; };
+  int64_t bytes = kLine + room(Dtype::kFloat32);
+  for (const Term& term : expression.terms) bytes += 2 * room(term.dtype);
   state.memory = std::make_unique_for_overwrite<std::byte[]>(bytes);
-  state.rounding_room = state.memory.get();
-  std::byte* next = state.rounding_room + room(Dtype::kFloat32);
+  std::byte* next = state.memory.get() + -reinterpret_cast<uintptr_t>(state.memory.get()) % kLine;
+  const auto take = [&](Dtype dtype) { return std::exchange(next, next + room(dtype)); };
+  state.rounding_room = take(Dtype::kFloat32);
   for (int id = 0; id < count; ++id) {
-    state.registers[id].storage = std::exchange(next, next + room(expression.terms[id].dtype));
-    if (state.registers[id].pace == Pace::kNever) state.evaluate(id, capacity);
+    Register& target = state.registers[id];
+    target.storage = take(expression.terms[id].dtype);
+    if (target.needs_spreading) target.spread = take(expression.terms[id].dtype);
   }
+  state.row_length = capacity;
+  state.evaluate_all(Pace::kNever, Pace::kNever);
 }
 
 Evaluator::~Evaluator() = default;
 
 void Evaluator::run(std::span<const int64_t> start, int64_t count, std::span<const void* const> anchors) {
-  State& state = *state_;
-  state.start = start;
-  state.anchors = anchors;
-  for (int id = 0; id < std::ssize(state.registers); ++id) {
-    if (state.registers[id].pace != Pace::kNever) state.evaluate(id, count);
-  }
+  state_->anchors = anchors;
+  run_rows(start, 1, count);
 }
 
-const void* Evaluator::yielded(int index) const { return state_->registers[state_->yields[index]].values; }
+void Evaluator::run_rows(std::span<const int64_t> start, int64_t rows, int64_t count) {
+  state_->start = start;
+  state_->rows = rows;
+  state_->row_length = count;
+  state_->evaluate_all(Pace::kEachRun, Pace::kEachPoint);
+}
+
+const void* Evaluator::yielded(int index) const { return state_->registers[state_->yields[index]].at_every_point(); }
 
 }  // namespace treadle::cpu

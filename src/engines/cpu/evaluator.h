@@ -25,6 +25,9 @@ class Evaluator {
   /// A row reduction covers exactly this run.
   void run(std::span<const int64_t> start, int64_t count, std::span<const void* const> anchors = {});
 
+  /// The same for several such runs, one after another along the last axis but one. Together they fit the capacity.
+  void run_rows(std::span<const int64_t> start, int64_t rows, int64_t count);
+
   /// The `count` values of result `index`, until the next run.
   const void* yielded(int index) const;
 

@@ -11,7 +11,7 @@ namespace cpu {
 namespace {
 
 // A run's registers stay in the first-level cache, and a row's in the second.
-constexpr int64_t kRunLength = 512, kLongestRow = 1 << 16;
+constexpr int64_t kRunLength = 1024, kLongestRow = 1 << 16;
 constexpr int64_t kShortRun = 16;
 constexpr int64_t kPointsPerTask = 1 << 14;
 // Fixed, so that the order of a sum does not depend on the number of threads.
@@ -22,7 +22,7 @@ class Walker {
  public:
   Walker(const Expression& expression, const Addresses& addresses, int64_t run_length = kRunLength)
       : dims_(expression.dims),
-        capacity_(std::min(run_length, dims_.back())),
+        capacity_(std::min(run_length, volume(dims_))),
         evaluator_(expression, addresses, capacity_),
         point_(dims_.size()) {}
 
@@ -32,27 +32,40 @@ class Walker {
   template <class Visit>
   void for_each_run(int64_t first, int64_t count, Visit visit) {
     for (int64_t done = 0, length = 0; done < count; done += length) {
-      int64_t rest = first + done;
-      for (int axis = rank_of(dims_) - 1; axis >= 0; rest /= dims_[axis--]) point_[axis] = rest % dims_[axis];
+      move_to(first + done);
       length = std::min({count - done, dims_.back() - point_.back(), capacity_});
       visit(std::span<const int64_t>(point_), done, length);
     }
   }
 
+  /// Short rows go through the evaluator several at a time.
+  void evaluate(int64_t first, int64_t count) {
+    const int64_t row = dims_.back();
+    if (dims_.size() < 2 || 2 * row > capacity_)
+      return for_each_run(first, count, [&](auto start, int64_t, int64_t length) { evaluator_.run(start, length); });
+    for (int64_t done = 0, rows = 0; done < count; done += rows * row) {
+      move_to(first + done);
+      rows = std::min({(count - done) / row, dims_.end()[-2] - point_.end()[-2], capacity_ / row});
+      evaluator_.run_rows(point_, rows, row);
+    }
+  }
+
  private:
+  void move_to(int64_t number) {
+    for (int axis = rank_of(dims_) - 1; axis >= 0; number /= dims_[axis--]) point_[axis] = number % dims_[axis];
+  }
+
   const Dims& dims_;
   int64_t capacity_;
   Evaluator evaluator_;
   Dims point_;
 };
 
-/// `unit` points, at least, go through the evaluator together.
-HostCall map_call(Expression expression, int64_t unit) {
+HostCall map_call(Expression expression, bool needs_whole_rows) {
+  const int64_t row = expression.dims.back(), unit = needs_whole_rows || row < kRunLength ? row : 1;
   return [expression = std::move(expression), unit](const Addresses& addresses) {
     parallel_for(volume(expression.dims) / unit, ceil_div(kPointsPerTask, unit), [&](int64_t begin, int64_t end) {
-      Walker walker(expression, addresses, std::max(unit, kRunLength));
-      walker.for_each_run(begin * unit, (end - begin) * unit,
-                          [&](auto start, int64_t, int64_t length) { walker.evaluator().run(start, length); });
+      Walker(expression, addresses, std::max(unit, kRunLength)).evaluate(begin * unit, (end - begin) * unit);
     });
   };
 }
@@ -170,13 +183,13 @@ Offer offer(const Step& step, const Target& /*target*/) {
   if (!step.reductions.empty()) return offer_of(step, "reduction", [&step] { return ReductionCall(step); });
   if (step.row_axes == 0) {
     return offer_of(step, "pointwise",
-                    [&body] { return map_call(body.regroup({run_order(body, ~AxisSet{0})}).expression, 1); });
+                    [&body] { return map_call(body.regroup({run_order(body, ~AxisSet{0})}).expression, false); });
   }
   auto [rows, ranks] = body.regroup({body.memory_order(~step.row_axes), body.memory_order(step.row_axes)});
   if (ranks[1] != 1 || rows.dims.back() > kLongestRow || !contains(step.row_axes, body.memory_order().back())) {
     return decline("a row must be one contiguous run of at most {} elements", kLongestRow);
   }
-  return offer_of(step, "rows", [rows = std::move(rows)] { return map_call(rows, rows.dims.back()); });
+  return offer_of(step, "rows", [rows = std::move(rows)] { return map_call(rows, true); });
 }
 
 }  // namespace

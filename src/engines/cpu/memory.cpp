@@ -87,12 +87,26 @@ void with_format(Dtype dtype, Visit visit) {
   }
 }
 
-/// Eigen has the vector instructions for fp16.
+// Compilers do not vectorise fp16 conversions. These convert whole vectors, and return how many elements that was.
 template <class From, class To>
-void convert_run(const From* from, To* to, int64_t count) {
-  Eigen::Array<To, Eigen::Dynamic, 1>::Map(to, count) =
-      Eigen::Array<From, Eigen::Dynamic, 1>::Map(from, count).template cast<To>();
+int64_t convert_vectors(const From* /*from*/, To* /*to*/, int64_t /*count*/) {
+  return 0;
 }
+
+#ifdef __F16C__
+int64_t convert_vectors(const Eigen::half* from, float* to, int64_t count) {
+  for (int64_t i = 0; i + 8 <= count; i += 8)
+    _mm256_storeu_ps(to + i, _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from + i))));
+  return count / 8 * 8;
+}
+
+int64_t convert_vectors(const float* from, Eigen::half* to, int64_t count) {
+  for (int64_t i = 0; i + 8 <= count; i += 8)
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(to + i),
+                     _mm256_cvtps_ph(_mm256_loadu_ps(from + i), _MM_FROUND_TO_NEAREST_INT));
+  return count / 8 * 8;
+}
+#endif
 
 }  // namespace
 
@@ -107,10 +121,9 @@ void read_widened(Dtype dtype, const std::byte* base, int64_t first, int64_t str
       }
     } else if (stride != 1) {
       for (int64_t i = 0; i < count; ++i) wide[i] = Format::widen(stored[first + i * stride]);
-    } else if constexpr (std::is_same_v<typename Format::Stored, Eigen::half>) {
-      convert_run(stored + first, wide, count);
     } else {
-      for (int64_t i = 0; i < count; ++i) wide[i] = Format::widen(stored[first + i]);
+      for (int64_t i = convert_vectors(stored + first, wide, count); i < count; ++i)
+        wide[i] = Format::widen(stored[first + i]);
     }
   });
 }
@@ -130,10 +143,9 @@ void write_narrowed(Dtype dtype, std::byte* base, int64_t first, int64_t stride,
       }
     } else if (stride != 1) {
       for (int64_t i = 0; i < count; ++i) stored[first + i * stride] = Format::narrow(wide[i]);
-    } else if constexpr (std::is_same_v<typename Format::Stored, Eigen::half>) {
-      convert_run(wide, stored + first, count);
     } else {
-      for (int64_t i = 0; i < count; ++i) stored[first + i] = Format::narrow(wide[i]);
+      for (int64_t i = convert_vectors(wide, stored + first, count); i < count; ++i)
+        stored[first + i] = Format::narrow(wide[i]);
     }
   });
 }

@@ -17,8 +17,11 @@ State fold(State identity, Value value, int64_t count, Combine combine) {
     for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = combine(lanes[lane], value(i + lane));
   }
   for (; i < count; ++i) identity = combine(identity, value(i));
-  for (int lane = 0; lane < kLanes && count >= kLanes; ++lane) identity = combine(identity, lanes[lane]);
-  return identity;
+  if (count < kLanes) return identity;
+  for (int half = kLanes / 2; half > 0; half /= 2) {
+    for (int lane = 0; lane < half; ++lane) lanes[lane] = combine(lanes[lane], lanes[lane + half]);
+  }
+  return combine(identity, lanes[0]);
 }
 
 template <class T, Reducer kReducer>
