@@ -3,6 +3,7 @@
 Describe a computation with `pygraph` or `Graph`, build it once, and run it many times. See docs/python.md.
 """
 
+import importlib
 import json
 import os
 import sys
@@ -114,6 +115,13 @@ def environment() -> Any:
 def cache_info() -> Any:
     """The kernel cache on disk, and how many kernels this process compiled."""
     return json.loads(_compiled_module.cache_report())
+
+
+def __getattr__(name: str) -> Any:
+    """These need PyTorch, so they load at first use."""
+    if name in ("experimental", "torch"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
 
 
 def _dotted(level: int) -> str:

@@ -21,6 +21,7 @@ def _install() -> None:
     names = {name: value for name, value in vars(treadle).items() if not name.startswith("__")}
     version = treadle._dotted(treadle._compiled_module.API_LEVEL)
     vars(alias).update(names, __version__=version, __file__=treadle.__file__, __all__=treadle.__all__)
+    vars(alias).update(__path__=treadle.__path__, __getattr__=treadle.__getattr__)
     sys.modules["cudnn"] = alias
     for name in ("_compiled_module", "datatypes", "graph", "wrapper"):
         sys.modules[f"cudnn.{name}"] = sys.modules[f"treadle.{name}"]
