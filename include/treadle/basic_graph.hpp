@@ -8,6 +8,7 @@ namespace treadle::graph {
 /// A `Pack` maps uids or tensors to buffers, as std::unordered_map<int64_t, void*> does.
 template <class Self>
 class BasicGraph {
+ protected:
   using Library = detail::Library;
   using Uids = std::vector<int64_t>;
   using Shapes = std::vector<std::vector<int64_t>>;
@@ -24,7 +25,9 @@ class BasicGraph {
   Self& set_compute_data_type(DataType_t type) { return set(settings().compute_data_type, type); }
   Self& set_sm_count(int32_t count) { return set(state_.sm_count, count); }
   Self& set_sm_version(int32_t version) { return set(state_.sm_version, version); }
-  Self& set_device_properties(std::shared_ptr<const DeviceProperties> gpu) { return set(state_.properties, gpu); }
+  Self& set_device_properties(const std::shared_ptr<const DeviceProperties>& gpu) {
+    return set(state_.properties, gpu);
+  }
   /// These three change nothing: every graph shares its kernels, and takes overrides.
   Self& set_dynamic_shape_enabled(bool /*is_enabled*/) { return self(); }
   Self& set_override_shape_enabled(bool /*is_enabled*/) { return self(); }

@@ -16,7 +16,7 @@ namespace treadle {
 namespace detail {
 
 struct Library {
-#define TREADLE_MEMBER(name, parameters) decltype(&treadle_##name) name;
+#define TREADLE_MEMBER(name, parameters) decltype(&treadle_##name) name;  // NOLINT(*-macro-parentheses)
   TREADLE_FUNCTIONS(TREADLE_MEMBER)
 #undef TREADLE_MEMBER
   const char* failure;  ///< Why the library could not be loaded, or null.

@@ -27,8 +27,8 @@ class GraphOp:
     `allocate(*arguments)` returns a list of new tensors for the results. Its annotations are the op's schema, and it
     also serves for fake tensors. The first argument is a tensor.
 
-    `declare(graph, *arguments)` gets graph tensors in place of PyTorch's, and returns one for each result, or None where
-    the result is not wanted. It runs once for each combination of layouts and other arguments.
+    `declare(graph, *arguments)` gets graph tensors in place of PyTorch's, and returns one for each result, or None
+    where the result is not wanted. It runs once for each combination of layouts and other arguments.
     """
 
     def __init__(
