@@ -20,6 +20,7 @@ struct Register {
   bool reads_every_point = false;
   bool needs_spreading = false;  ///< Something faster reads it.
   bool needs_rounding = false;   ///< Something reads it other than a store, which rounds anyway.
+  bool needs_copying = false;    ///< A store may overwrite the memory that it came from before its last use.
   std::byte* storage = nullptr;
   const void* values = nullptr;  ///< Its storage, or that of the value that it merely renames.
   std::byte* spread = nullptr;   ///< Its values, each repeated along its run.
@@ -43,6 +44,7 @@ struct Evaluator::State {
   std::unique_ptr<std::byte[]> memory;
   std::byte* rounding_room = nullptr;
   std::span<const int64_t> start;
+  bool has_stored = false;
   int64_t rows = 1, row_length = 0;
   std::span<const void* const> anchors;
 
@@ -67,6 +69,7 @@ struct Evaluator::State {
       if (argument == Term::kNone) continue;
       target.pace = std::max(target.pace, registers[argument].pace);
       registers[argument].needs_rounding |= term.kind != Kind::kStore;
+      registers[argument].needs_copying |= has_stored || (term.kind != Kind::kApply && term.kind != Kind::kRowReduce);
       argument_type = expression.terms[argument].dtype;
     }
     target.reads_every_point =
@@ -79,6 +82,7 @@ struct Evaluator::State {
     if (term.kind == Kind::kApply) target.function = function_on_runs(term.function, argument_type);
     if (term.kind == Kind::kCast && widened(term.dtype) != widened(argument_type))
       target.function = cast_on_runs(term.dtype, argument_type);
+    has_stored |= term.kind == Kind::kStore || term.kind == Kind::kScatter;
     if (term.kind == Kind::kYield) yields.push_back(term.arguments[0]);
     if (term.kind == Kind::kRowReduce) {
       target.pace = Pace::kEachRun;
@@ -98,10 +102,16 @@ struct Evaluator::State {
       move(first + row * row_stride, stride, stride == 0 ? 1 : row_length, row * row_length);
   }
 
-  void read(const Term& term, Pace pace, std::byte* to) const {
+  void read(const Term& term, Register& target) const {
     const Operand& operand = expression.operands[term.index];
-    for_each_row(operand.view, pace, [&](int64_t first, int64_t stride, int64_t count, int64_t point) {
-      std::byte* values = to + bytes_of(widened(term.dtype), point);
+    const bool is_usable_in_place = operand.role == Role::kLoad && is_floating(term.dtype) &&
+                                    term.dtype == widened(term.dtype) && !target.needs_copying;
+    for_each_row(operand.view, target.pace, [&](int64_t first, int64_t stride, int64_t count, int64_t point) {
+      if (is_usable_in_place && stride == 1 && count == rows * row_length) {
+        target.values = bases[term.index] + bytes_of(term.dtype, first);
+        return;
+      }
+      std::byte* values = target.storage + bytes_of(widened(term.dtype), point);
       if (operand.role != Role::kIndex)
         return read_widened(term.dtype, bases[term.index], first, stride, count, values);
       const auto fill = [&]<class T>(T* indices) {
@@ -154,7 +164,7 @@ struct Evaluator::State {
     };
     target.values = out;
     switch (term.kind) {
-      case Kind::kRead: read(term, target.pace, out); break;
+      case Kind::kRead: read(term, target); break;
       case Kind::kConstant: cast_on_runs(term.dtype, Dtype::kFloat64)(out, {&term.constant}, 1); break;
       case Kind::kAnchor: target.values = anchors[term.index]; break;
       case Kind::kCast: cast(term, target, in[0], count); break;

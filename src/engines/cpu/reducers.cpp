@@ -24,6 +24,17 @@ State fold(State identity, Value value, int64_t count, Combine combine) {
   return combine(identity, lanes[0]);
 }
 
+/// Each lane adds a few terms in their own type, at its full vector width, before they join the precise total.
+template <class T, class Value>
+double sum_of_reals(Value value, int64_t count) {
+  constexpr int64_t kChunk = 256;
+  double total = 0;
+  for (int64_t first = 0; first < count; first += kChunk) {
+    total += fold(T{}, [&](int64_t i) { return value(first + i); }, std::min(kChunk, count - first), std::plus<T>{});
+  }
+  return total;
+}
+
 template <class T, Reducer kReducer>
 struct Associative {
   using State = Precise<T>;
@@ -41,6 +52,8 @@ struct Associative {
   }
   static State of(T value) { return value; }
   static State of_run(const T* values, int64_t count) {
+    if constexpr (Real<T> && kReducer == Reducer::kSum)
+      return sum_of_reals<T>([&](int64_t i) { return values[i]; }, count);
     return fold(
         identity(), [&](int64_t i) { return of(values[i]); }, count, [](State a, State b) { return combine(a, b); });
   }
@@ -61,9 +74,9 @@ struct Deviation {
   }
   static State of(T value) { return {1, value, 0}; }
   static State of_run(const T* values, int64_t count) {
-    const double mean = Associative<T, Reducer::kSum>::of_run(values, count) / static_cast<double>(count);
-    return {static_cast<double>(count), mean,
-            fold(0.0, [&](int64_t i) { return (values[i] - mean) * (values[i] - mean); }, count, std::plus{})};
+    const auto size = static_cast<double>(count);
+    const auto mean = static_cast<T>(Associative<T, Reducer::kSum>::of_run(values, count) / size);
+    return {size, mean, sum_of_reals<T>([&](int64_t i) { return (values[i] - mean) * (values[i] - mean); }, count)};
   }
   static T result(State state) { return static_cast<T>(state.squares); }
 };
