@@ -40,7 +40,7 @@ class Differentiator {
     for (int position = 0; position < 2; ++position) {
       if (term.arguments[position] == Term::kNone) continue;
       const Value inner = slope(position == 0 ? x : y);
-      if (!inner) continue;
+      if (inner.builder == nullptr) continue;
       const Value part =
           inner * (position == 0 ? by_first(term.function, result, x, y) : by_second(term.function, result, x, y));
       total = total ? total + part : part;

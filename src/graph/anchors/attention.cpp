@@ -45,6 +45,11 @@ Buffers with_indices(Buffers buffers, std::initializer_list<std::optional<TokenT
 
 int64_t Attention::heads_per_group() const { return std::gcd(heads() / k.heads(), heads() / v.heads()); }
 
+kernels::attention::Dropout Attention::dropout() const {
+  return kernels::attention::Dropout::with(drop_probability.value_or(0), static_cast<int>(heads()),
+                                           static_cast<int>(queries.capacity), static_cast<int>(keys.capacity));
+}
+
 double Attention::visible_scores() const {
   constexpr int kSamples = 8;
   const auto visible = band.over(static_cast<int>(queries.capacity), static_cast<int>(keys.capacity));

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "graph/step.h"
-#include "kernels/attention/visibility.h"
+#include "kernels/attention/dropout.h"
 
 namespace treadle {
 
@@ -51,6 +51,7 @@ struct Attention : Anchor {
   Dims score_dims() const { return {batches(), heads(), queries.capacity, keys.capacity}; }
   /// The most query heads that share both their K and their V head.
   int64_t heads_per_group() const;
+  kernels::attention::Dropout dropout() const;
   bool has_lengths() const { return queries.values || keys.values; }
   /// The scores that the band leaves, if every sequence is as long as it can be. An estimate.
   double visible_scores() const;

@@ -1,0 +1,121 @@
+// Evaluates the expressions that the JIT compiles into an attention kernel: Scalars, Score, Weight and ScoreGradient.
+#pragma once
+
+#include "attention/problem.cuh"
+
+namespace treadle::kernels::attention {
+
+/// Stands for an expression that the problem lacks.
+struct NoFunction {
+  static constexpr int kRank = 0;
+  using OperandSpecs = TypeList<>;
+};
+
+template <class Function>
+inline constexpr bool kIsGiven = !kIsSame<Function, NoFunction>;
+
+/// The parameter of a kernel whose fixed part is `Fixed`.
+template <class Fixed, class Config>
+struct WithFunctions {
+  Fixed fixed;
+  Operands<typename Config::Scalars> scalars;
+  Operands<typename Config::Score> score;
+  Operands<typename Config::Weight> weight;
+  Operands<typename Config::ScoreGradient> score_gradient;
+};
+
+enum class ScoreAccess {
+  kUniform,   ///< The same for all the scores of a batch entry.
+  kKeyPairs,  ///< Points 2i and 2i + 1 are an aligned pair in memory.
+  kEarly,     ///< The same, of a 16-bit type. The kernel reads it itself, in good time. At most one operand is.
+};
+
+template <class T, class Points>
+TREADLE_DEVICE Vec<T, Points::kCount> read_key_pairs(const OperandArgument<4>& operand, const Points& points) {
+  Vec<T, Points::kCount> values{};
+#pragma unroll
+  for (int i = 0; i < Points::kCount; i += 2) {
+    Point<4> row = points[i];
+    const int key = row.coordinates[3];
+    row.coordinates[3] = 0;
+    if (row.inside) insert(values, i, load_vector<T, 2>(operand.pointer(), row.offset_in(operand) + key));
+  }
+  return values;
+}
+
+/// The bits of the kEarly operand at kCount points.
+template <int kCount>
+using EarlyValues = Vec<Float16, kCount>;
+
+namespace detail {
+
+template <class Function>
+struct ScalarIo : GeneralIo<Function, OnePoint<Point<1>>> {
+  Scalars result;
+
+  template <int kIndex, class Value>
+  TREADLE_DEVICE void yield(const Value& value) {
+    if constexpr (kIndex == 0) result.score_scale = value[0];
+    if constexpr (kIndex == 1) result.kept_scale = value[0];
+    if constexpr (kIndex == 2) result.output_scale = value[0];
+    if constexpr (kIndex == 3) result.seed = value[0];
+    if constexpr (kIndex == 4) result.offset = value[0];
+  }
+};
+
+template <class Function, class Points>
+struct ScoreIo : GeneralIo<Function, Points> {
+  using Base = GeneralIo<Function, Points>;
+  using Values = Vec<float, Points::kCount>;
+
+  Values arguments[2];
+  EarlyValues<Points::kCount> early;
+  Values result;
+
+  template <int kIndex>
+  TREADLE_DEVICE Values anchor() const {
+    return arguments[kIndex];
+  }
+
+  template <int kIndex, class Value>
+  TREADLE_DEVICE void yield(const Value& value) {
+    result = broadcast<Points::kCount>(value);
+  }
+
+  template <int kIndex>
+  TREADLE_DEVICE auto read() const {
+    using T = ElementAt<Function, kIndex>;
+    const auto& operand = this->operands[kIndex];
+    if constexpr (kHasAccess<Function, kIndex, ScoreAccess::kUniform>) {
+      return splat(load_element<T>(operand.pointer(), this->points[0].coordinates[0] * operand.strides[0]));
+    } else if constexpr (kHasAccess<Function, kIndex, ScoreAccess::kKeyPairs>) {
+      return read_key_pairs<T>(operand, this->points);
+    } else if constexpr (kHasAccess<Function, kIndex, ScoreAccess::kEarly>) {
+      return bit_cast<Vec<T, Points::kCount>>(early);
+    } else {
+      return Base::template read<kIndex>();
+    }
+  }
+};
+
+}  // namespace detail
+
+template <class Function>
+TREADLE_DEVICE Scalars evaluate_scalars(const Operands<Function>& operands) {
+  detail::ScalarIo<Function> io{{operands, {{{0}, true}}}, {}};
+  Function::run(io);
+  return io.result;
+}
+
+/// `points` have the coordinates batch, head, query and key.
+template <class Function, class Points>
+TREADLE_DEVICE Vec<float, Points::kCount> evaluate(const Operands<Function>& operands, const Points& points,
+                                                   const Vec<float, Points::kCount>& first = {},
+                                                   const Vec<float, Points::kCount>& second = {},
+                                                   const EarlyValues<Points::kCount>& early = {}) {
+  detail::ScoreIo<Function, Points> io{{operands, points}, {first, second}, early, {}};
+  Function::run(io);
+  return io.result;
+}
+
+}  // namespace treadle::kernels::attention

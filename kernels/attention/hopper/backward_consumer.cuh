@@ -1,0 +1,195 @@
+// A warpgroup that holds dK and dV of 64 keys, and computes half of each step's dQ.
+#pragma once
+
+#include "attention/hopper/backward_scores.cuh"
+#include "attention/hopper/backward_storage.cuh"
+
+namespace treadle::kernels::attention::hopper {
+
+/// Scores are computed transposed, so that P^T and dS^T go from registers into dV and dK. dS^T also goes to shared
+/// memory, where dQ's product reads both warpgroups' keys.
+template <class Config>
+class BackwardConsumer {
+  using T = typename Config::Q;
+  using Params = WithFunctions<BackwardLaunch, Config>;
+  using Storage = BackwardStorage<Config>;
+  using Part = QueryPart<Config>;
+  using Pointwise = BackwardScores<Config>;
+  using Scores = Accumulator<Config::kQueries>;
+  using Operand = RegisterOperand<T, Config::kQueries>;
+  static constexpr bool kForKeys = Config::kForKeys;
+  static constexpr bool kForValues = Config::kForValues;
+  /// The next step's K Q^T runs while dQ is sent off. That needs its Q while this step's is held.
+  static constexpr bool kLooksAhead = kForKeys && Config::kQueryStages > 1;
+  /// dV's product runs while dS is computed, if the registers hold P in both its forms.
+  static constexpr bool kStartsValuesEarly = kForKeys && kForValues && Pointwise::kIsPlain && !Part::kSplitsQueries;
+
+  /// K stays in registers if there is room, which halves what K Q^T reads from shared memory.
+  static constexpr bool kHoldsKeys = !kForKeys && Config::kValueFeatures <= 128;
+
+ public:
+  TREADLE_DEVICE BackwardConsumer(const Params& params, Storage& shared, int index)
+      : params_(params),
+        p_(params.fixed),
+        shared_(shared),
+        index_(index),
+        scalars_(evaluate_scalars(params.scalars)),
+        query_sums_(shared.query_sums[index]) {}
+
+  TREADLE_DEVICE void run() {
+    for (KeyTile tile = shared_.tiles.receive(); tile.batch >= 0; tile = shared_.tiles.receive()) {
+      d_k_ = {};
+      d_v_ = {};
+      if (tile.steps > 0) accumulate(tile);
+      if constexpr (kForKeys) store<typename Config::KeyStore>(tile, p_.d_k, p_.features, d_k_, scalars_.score_scale);
+      if constexpr (kForValues)
+        store<typename Config::ValueStore>(tile, p_.d_v, p_.value_features, d_v_, scalars_.kept_scale);
+    }
+  }
+
+ private:
+  template <class Tile>
+  TREADLE_DEVICE auto own_rows(Tile tile) const {
+    return tile.template rows<kFragmentRows>(kFragmentRows * index_);
+  }
+
+  TREADLE_DEVICE void accumulate(const KeyTile& tile) {
+    k_stage_ = shared_.k_pipe.wait();
+    if constexpr (kHoldsKeys) keys_ = load_operand(own_rows(shared_.k[k_stage_]));
+    if constexpr (kLooksAhead) {
+      start_scores();
+      wgmma::wait<0>(scores_);
+    }
+    if constexpr (kForKeys) v_stage_ = shared_.v_pipe.wait();
+    QueryWalk walk(tile);
+    do {
+      if constexpr (kForKeys)
+        step(tile, walk);
+      else
+        step_for_values(tile, walk);
+      walk.advance(p_, tile);
+    } while (!walk.is_done());
+    shared_.k_pipe.release(k_stage_);
+  }
+
+  TREADLE_DEVICE void start_scores() {
+    q_stage_ = shared_.q_pipe.wait();
+    scores_ = {};  // The product ignores the old values, but would keep their registers occupied.
+    if constexpr (kHoldsKeys)
+      wgmma::multiply(scores_, keys_, shared_.q[q_stage_]);
+    else
+      wgmma::multiply(scores_, own_rows(shared_.k[k_stage_]), shared_.q[q_stage_]);
+  }
+
+  TREADLE_DEVICE Pointwise pointwise_of(const KeyTile& tile, const QueryWalk& walk) const {
+    return {params_, scalars_, tile, walk, tile.first_key + kFragmentRows * index_, shared_.row_terms[q_stage_]};
+  }
+
+  TREADLE_DEVICE void start_values(Operand& probabilities, int d_o_stage) {
+    probabilities = to_operand<T>(scores_);
+    wgmma::accumulate(d_v_, probabilities, wgmma::transposed(shared_.d_o[d_o_stage]));
+  }
+
+  TREADLE_DEVICE void step(const KeyTile& tile, const QueryWalk& walk) {
+    Scores gradients;
+    Operand probabilities;
+    if constexpr (Config::kCentres) gradients = pointwise_of(tile, walk).origins();
+    const Stage d_o = shared_.d_o_pipe.wait();
+    wgmma::accumulate(gradients, own_rows(shared_.v[v_stage_]), shared_.d_o[d_o], Config::kCentres);
+    if constexpr (!kLooksAhead) {
+      start_scores();
+      wgmma::wait<0>(scores_);
+    }
+    const Pointwise pointwise = pointwise_of(tile, walk);
+    if constexpr (Pointwise::kIsPlain) pointwise.exponentiate(scores_);
+    if constexpr (kStartsValuesEarly) start_values(probabilities, d_o);
+    wgmma::wait<kStartsValuesEarly ? 1 : 0>(gradients);
+    if constexpr (!kForValues) shared_.d_o_pipe.release(d_o);
+    if (walk.is_last()) shared_.v_pipe.release(v_stage_);
+    if constexpr (Pointwise::kIsPlain)
+      pointwise.differentiate(scores_, gradients);
+    else
+      pointwise.transform(scores_, gradients);
+
+    Operand d_s = to_operand<T>(gradients);
+    if constexpr (kForValues && !kStartsValuesEarly) start_values(probabilities, d_o);
+    store_fragment(own_rows(shared_.d_s[d_s_stage_]), d_s);
+    wgmma::accumulate(d_k_, d_s, wgmma::transposed(shared_.q[q_stage_]));
+    ptx::fence_proxy_async();
+    shared_.d_s_written.arrive();
+    typename Part::Sums d_q;
+    start_queries(d_q);
+    wgmma::wait<1>(d_k_, d_s);
+    if constexpr (kForValues) {
+      wgmma::pin(d_v_);
+      wgmma::pin(probabilities);
+      shared_.d_o_pipe.release(d_o);
+    }
+    shared_.q_pipe.release(q_stage_);
+
+    if (kLooksAhead && !walk.is_last()) {
+      start_scores();
+      wgmma::wait<1>(d_q);
+      query_sums_.add(p_, tile, walk, index_, d_q);
+      wgmma::wait<0>(scores_);
+    } else {
+      wgmma::wait<0>(d_q);
+      query_sums_.add(p_, tile, walk, index_, d_q);
+      scores_ = {};
+    }
+  }
+
+  TREADLE_DEVICE void start_queries(typename Part::Sums& d_q) {
+    const auto d_s = shared_.d_s[d_s_stage_];
+    const auto k = shared_.k[k_stage_];
+    shared_.d_s_written.wait(d_s_stage_);
+    d_s_stage_ ^= 1;
+    if constexpr (Part::kSplitsQueries) {
+      wgmma::multiply(d_q, wgmma::transposed(d_s.template columns<kFragmentRows>(kFragmentRows * index_)),
+                      wgmma::transposed(k));
+    } else {
+      wgmma::multiply(d_q, wgmma::transposed(d_s),
+                      wgmma::transposed(k.template columns<Part::kColumns>(Part::kColumns * index_)));
+    }
+  }
+
+  TREADLE_DEVICE void step_for_values(const KeyTile& tile, const QueryWalk& walk) {
+    start_scores();
+    wgmma::wait<0>(scores_);
+    if constexpr (Pointwise::kIsPlain)
+      pointwise_of(tile, walk).exponentiate(scores_);
+    else
+      pointwise_of(tile, walk).transform(scores_, scores_);
+    shared_.q_pipe.release(q_stage_);
+    Operand probabilities;
+    const Stage d_o = shared_.d_o_pipe.wait();
+    start_values(probabilities, d_o);
+    wgmma::wait<0>(d_v_, probabilities);
+    shared_.d_o_pipe.release(d_o);
+  }
+
+  /// The results pass through the stage of dS that the last step did not use.
+  template <class Store, class Sums>
+  TREADLE_DEVICE void store(const KeyTile& tile, const Tokens& tensor, int features, Sums& sums, float scale) {
+#pragma unroll
+    for (int i = 0; i < sums.kRegisters; ++i) sums[i] *= scale;
+    const int head = tile.head / p_.heads_per_item;
+    store_tokens<Store>(tensor, features, sums, {own_rows(shared_.d_s[d_s_stage_]).address},
+                        row_of(tensor, tile.batch, head, 0), tile.first_key + kFragmentRows * index_, tile.keys);
+  }
+
+  const Params& params_;
+  const BackwardLaunch& p_;
+  Storage& shared_;
+  const int index_;
+  const Scalars scalars_;
+  typename Config::QuerySums query_sums_;
+
+  int k_stage_ = 0, v_stage_ = 0, q_stage_ = 0, d_s_stage_ = 0;
+  RegisterOperand<T, Config::kFeatures> keys_;
+  Scores scores_{};
+  Accumulator<Config::kFeatures> d_k_;
+  Accumulator<Config::kValueFeatures> d_v_;
+};
+
+}  // namespace treadle::kernels::attention::hopper

@@ -1,0 +1,157 @@
+// The backward kernel's work between its products: from K Q^T and V dO^T to P^T and dS^T.
+#pragma once
+
+#include "attention/hopper/backward_schedule.cuh"
+#include "attention/hopper/scores.cuh"
+
+namespace treadle::kernels::attention::hopper {
+
+/// For one warpgroup and one step. dS leaves out the score's scale, and P leaves out Scalars::kept_scale.
+template <class Config>
+class BackwardScores {
+  static constexpr int kQueries = Config::kQueries;
+  static constexpr bool kHasScore = kIsGiven<typename Config::Score>;
+  using Params = WithFunctions<BackwardLaunch, Config>;
+  using Scores = Accumulator<kQueries>;
+  using RowTerms = SharedArray<float, 2 * kQueries>;
+
+ public:
+  /// Whether P and dS come from `exponentiate` and `differentiate`, so that products can run between the two.
+  static constexpr bool kIsPlain =
+      !kHasScore && !kIsGiven<typename Config::ScoreGradient> && !kIsWeighted<Config> && !Config::kHasDScore;
+
+  TREADLE_DEVICE BackwardScores(const Params& params, const Scalars& scalars, const KeyTile& tile,
+                                const QueryWalk& walk, int first_key, RowTerms terms)
+      : params_(params),
+        scalars_(scalars),
+        terms_(terms),
+        seen_(params.fixed.band.over(tile.queries, tile.keys).transposed()),
+        first_key_(first_key),
+        points_{tile.batch,
+                {walk.head, walk.head},
+                {first_key + Scores::row(0), first_key + Scores::row(2)},
+                walk.block * kQueries,
+                tile.keys,
+                tile.queries} {}
+
+  /// Queries that do not exist need no mask, as their Stats are +inf.
+  TREADLE_DEVICE void exponentiate(Scores& scores) const {
+    const float to_log2 = scalars_.score_scale * kLog2E;
+#pragma unroll
+    for (int patch = 0; patch < kPatches; ++patch) {
+      const Patch stats = terms_of(patch, 0);
+      const Patch products = patch_of(scores, patch);
+      set_patch(scores, patch, make_vec<Patch::kCount>([&](int i) {
+                  return ptx::exp2_approx(ptx::fma(products[i], to_log2, -stats[i]));
+                }));
+    }
+    const Range clear = seen_.keys_of_all({first_key_, first_key_ + kFragmentRows});
+    const int first = points_.first_column;
+    if (first_key_ + kFragmentRows > seen_.queries || first < clear.begin ||
+        min(first + kQueries, seen_.keys) > clear.end)
+      mask().apply(scores, 0);
+  }
+
+  /// What V dO^T is to be added to: each row's -dO . O.
+  TREADLE_DEVICE Scores origins() const {
+    Scores values;
+#pragma unroll
+    for (int patch = 0; patch < kPatches; ++patch) set_patch(values, patch, terms_of(patch, kQueries));
+    return values;
+  }
+
+  TREADLE_DEVICE void differentiate(const Scores& probabilities, Scores& gradients) const {
+#pragma unroll
+    for (int patch = 0; patch < kPatches; ++patch) {
+      const Patch centred = Config::kCentres
+                                ? patch_of(gradients, patch)
+                                : apply<function::Add>(patch_of(gradients, patch), terms_of(patch, kQueries));
+      set_patch(gradients, patch, apply<function::Mul>(patch_of(probabilities, patch), centred));
+    }
+  }
+
+  /// Both at once, with the problem's functions and dropout.
+  TREADLE_DEVICE void transform(Scores& scores, Scores& gradients) const {
+    const Mask<kQueries> visible = mask();
+#pragma unroll
+    for (int patch = 0; patch < kPatches; ++patch) {
+      const auto points = points_.at(patch);
+      const Patch scaled = apply<function::Mul>(patch_of(scores, patch), splat(scalars_.score_scale));
+      const Patch stats = terms_of(patch, 0);
+      Patch exponents;
+      if constexpr (kHasScore)
+        exponents =
+            apply<function::Mul>(apply<function::Sub>(evaluate(params_.score, points, scaled), stats), splat(kLog2E));
+      else
+        exponents = make_vec<Patch::kCount>([&](int i) { return ptx::fma(scaled[i], kLog2E, -stats[i]); });
+      const Patch probabilities = make_vec<Patch::kCount>(
+          [&](int i) { return visible.keeps(patch * Patch::kCount + i) ? ptx::exp2_approx(exponents[i]) : 0.0F; });
+      const Patch kept = weighted<Config>(params_, scalars_, points, probabilities);
+      set_patch(scores, patch, kept);
+      if constexpr (Config::kForKeys) {
+        const Patch deltas = terms_of(patch, kQueries);
+        const Patch outer = make_vec<Patch::kCount>([&](int i) {
+          const float gradient = gradients[patch * Patch::kCount + i] * scalars_.kept_scale;
+          return kIsWeighted<Config> ? kept[i] * gradient + probabilities[i] * deltas[i]
+                                     : kept[i] * (gradient + deltas[i]);
+        });
+        if constexpr (Config::kHasDScore) store_score_gradients(points, outer);
+        set_patch(gradients, patch, inner_gradients(points, scaled, probabilities, outer));
+      }
+    }
+  }
+
+ private:
+  static constexpr int kPatches = kQueries / kPatchColumns;
+  using Points = PatchPoints<RowsAre::kKeys>;
+
+  TREADLE_DEVICE Patch terms_of(int patch, int first) const {
+    using Pair = Vec<float, 2>;
+    const int column = first + patch * kPatchColumns + lane_column();
+    const Pair pairs[] = {ptx::load_shared<Pair>(terms_.address_of(column)),
+                          ptx::load_shared<Pair>(terms_.address_of(column + 8))};
+    return make_vec<Patch::kCount>([&](int i) { return pairs[i / 4][i % 2]; });
+  }
+
+  TREADLE_DEVICE Mask<kQueries> mask() const {
+    const auto kept = [&](int key) {
+      const Range queries = seen_.keys_of({key, key + 1});
+      return key < seen_.queries ? Range{queries.begin - points_.first_column, queries.end - points_.first_column}
+                                 : Range{};
+    };
+    return {kept(points_.rows[0]), kept(points_.rows[1])};
+  }
+
+  /// A masked score has no gradient, even where its function has an infinite slope.
+  TREADLE_DEVICE Patch inner_gradients(const Points& points, const Patch& scaled, const Patch& probabilities,
+                                       const Patch& outer) const {
+    if constexpr (kIsGiven<typename Config::ScoreGradient>) {
+      const Patch inner = evaluate(params_.score_gradient, points, scaled, outer);
+      return make_vec<Patch::kCount>([&](int i) { return probabilities[i] == 0 ? 0.0F : inner[i]; });
+    } else {
+      return outer;
+    }
+  }
+
+  TREADLE_DEVICE void store_score_gradients(const Points& points, const Patch& gradients) const {
+    const Tokens& tensor = params_.fixed.d_score;
+    const int64_t start = points.batch * tensor.batch_stride + points.heads[0] * tensor.head_stride;
+#pragma unroll
+    for (int i = 0; i < Patch::kCount; ++i) {
+      const Point<4> point = points[i];
+      if (point.inside) {
+        store_feature<typename Config::DScore>(tensor, start + point.coordinates[2] * tensor.token_stride,
+                                               point.coordinates[3], gradients[i]);
+      }
+    }
+  }
+
+  const Params& params_;
+  const Scalars& scalars_;
+  RowTerms terms_;
+  Visibility seen_;  // From the keys: its `queries` count keys, and its `keys` queries.
+  int first_key_;
+  Points points_;
+};
+
+}  // namespace treadle::kernels::attention::hopper

@@ -1,0 +1,96 @@
+// Attention on Hopper. Dense, packed, paged, windowed and sparse problems, prefill and decode, all run this kernel.
+//
+// Config has the sizes of a tile (kRows, kKeys, kFeatures, kValueFeatures), the depths of the pipelines, the element
+// types, the expressions of attention/functions.cuh, and these policies:
+//   Schedule               WholeTiles or SplitTiles
+//   Walk                   BandWalk or BlockMaskWalk
+//   KeyLoader, ValueLoader ContiguousKeys or PagedKeys
+//   OutputStore            VectorStore, PairStore or ElementStore
+#pragma once
+
+#include "attention/hopper/forward_consumer.cuh"
+
+namespace treadle::kernels::attention::hopper {
+
+template <class Config>
+struct Forward {
+  using Storage = ForwardStorage<Config>;
+  using Params = WithFunctions<ForwardLaunch, Config>;
+  static constexpr int kConsumers = Storage::kConsumers;
+  static constexpr int kThreads = (1 + kConsumers) * kWarpgroupThreads;
+  static constexpr int kBlocksPerSm = 1;
+
+  static TREADLE_DEVICE void run(const Params& params) {
+    const ForwardLaunch& p = params.fixed;
+    Storage shared;
+    const int warp = warp_index();
+    if (warp == 0 && ptx::elect_one()) shared.initialize();
+    if (warp == 1 && ptx::elect_one()) {
+      ptx::prefetch_tensor_map(p.q_map.map);
+      ptx::prefetch_tensor_map(p.k_map.map);
+      ptx::prefetch_tensor_map(p.v_map.map);
+    }
+    publish_barriers();
+    ptx::launch_dependents();
+    ptx::wait_for_prior_grid();
+
+    const int warpgroup = warpgroup_index();
+    if (warpgroup == 0) {
+      if constexpr (kConsumers > 1) ptx::shrink_registers<kConsumers == 2 ? 40 : 32>();
+      if (warp == 0) schedule_and_load_keys(p, shared);
+      if (warp == 1) load_values(p, shared);
+      if (warp == 2) load_queries(p, shared);
+      if (warp == 3) write_padding(p);
+    } else {
+      if constexpr (kConsumers > 1) ptx::grow_registers<kConsumers == 2 ? 232 : 160>();
+      ForwardConsumer<Config, Schedule::kSplits>(params, shared, warpgroup - 1).run();
+    }
+  }
+
+ private:
+  using Schedule = typename Config::Schedule;
+  using Walk = typename Config::Walk;
+  /// Split tiles read each key once.
+  static constexpr auto kKeyHint = Schedule::kSplits ? ptx::CacheHint::kEvictFirst : ptx::CacheHint::kNormal;
+
+  static TREADLE_DEVICE void schedule_and_load_keys(const ForwardLaunch& p, Storage& shared) {
+    Schedule schedule(p);
+    for (QueryTile tile = schedule.next(p); tile.blocks > 0; tile = schedule.next(p)) {
+      Walk::prepare(p, tile);
+      shared.tiles.send(tile);
+      typename Config::KeyLoader loader(p.k_map, p.k, tile.batch, tile.head, tile.visible.keys);
+      Walk walk(tile);
+      for (int left = tile.blocks; left > 0; --left) {
+        if (left == 1) schedule.claim(p);
+        loader.fill(shared.k_pipe, shared.k, walk.next(p, tile), kKeyHint);
+      }
+    }
+    shared.tiles.send({});
+  }
+
+  static TREADLE_DEVICE void load_values(const ForwardLaunch& p, Storage& shared) {
+    for (QueryTile tile = shared.tiles.receive(); tile.blocks > 0; tile = shared.tiles.receive()) {
+      typename Config::ValueLoader loader(p.v_map, p.v, tile.batch, tile.head, tile.visible.keys);
+      Walk walk(tile);
+      for (int left = tile.blocks; left > 0; --left) loader.fill(shared.v_pipe, shared.v, walk.next(p, tile), kKeyHint);
+    }
+  }
+
+  static TREADLE_DEVICE void load_queries(const ForwardLaunch& p, Storage& shared) {
+    for (QueryTile tile = shared.tiles.receive(); tile.blocks > 0; tile = shared.tiles.receive()) {
+      RowRun(p.q_map, p.q, tile.batch, tile.visible.queries)
+          .fill(shared.q_pipe, shared.q, tile.head, tile.first_query, ptx::CacheHint::kEvictFirst);
+    }
+  }
+
+  static TREADLE_DEVICE void write_padding(const ForwardLaunch& p) {
+    zero_padding<typename Config::OutputStore>(p.o, p.queries, p.batches, p.heads, p.value_features);
+    const auto is_padded = [](const Tokens& tensor) { return tensor.data && !tensor.offsets; };
+    if (!is_padded(p.stats) && !is_padded(p.score_max) && !is_padded(p.score_sum_exp)) return;
+    for_each_padding_row<1>(p.queries, p.batches, p.heads, [&](int batch, int head, int query) {
+      store_statistics(p, {batch, head, query}, {-float_infinity(), 0}, false);
+    });
+  }
+};
+
+}  // namespace treadle::kernels::attention::hopper

@@ -1,0 +1,230 @@
+// A warpgroup that computes 64 rows of each of its block's tiles.
+#pragma once
+
+#include "attention/hopper/forward_storage.cuh"
+#include "attention/hopper/scores.cuh"
+#include "attention/hopper/softmax.cuh"
+
+namespace treadle::kernels::attention::hopper {
+
+/// The blocks of keys of all tiles form one stream. After a block's softmax, its P V and the next block's Q K^T start
+/// together, and run while the other warpgroup computes its softmax. A tile's results are stored under the next tile's
+/// first product.
+template <class Config, bool kSplits>
+class ForwardConsumer {
+  using Params = WithFunctions<ForwardLaunch, Config>;
+  using Storage = ForwardStorage<Config>;
+  using Walk = typename Config::Walk;
+  static constexpr int kKeys = Config::kKeys;
+  static constexpr int kConsumers = Storage::kConsumers;
+  static constexpr bool kHasScore = kIsGiven<typename Config::Score>;
+  /// For Amax_S. Where dropout hides probabilities, or another kernel finishes rows, the host asks for exact maxima.
+  static constexpr bool kNotesPeaks = Config::kHasAmax && !kIsWeighted<Config> && !kSplits;
+  using Scores = Accumulator<kKeys>;
+  using Points = PatchPoints<RowsAre::kQueries>;
+
+ public:
+  TREADLE_DEVICE ForwardConsumer(const Params& params, Storage& shared, int index)
+      : params_(params), p_(params.fixed), shared_(shared), index_(index), scalars_(evaluate_scalars(params.scalars)) {}
+
+  TREADLE_DEVICE void run() {
+    QueryTile tile = shared_.tiles.receive();
+    if (tile.blocks == 0) return;
+    if (index_ == kConsumers - 1) pass_turn();
+    Walk walk = begin(tile);
+    start_scores(tile, walk);
+    wgmma::wait<0>(scores_);
+    do {
+      attend(tile, walk);
+      const int v_stage = start_sums(tile.blocks > 1);
+      const QueryTile ending = tile;
+      tile = shared_.tiles.receive();
+      // After the last tile this repeats a product, as ptxas cannot follow a batch that is started only sometimes.
+      if (tile.blocks > 0) walk = begin(tile);
+      start_scores(tile, walk);
+      wgmma::wait<1>(sums_, probabilities_);
+      shared_.v_pipe.release(v_stage);
+      finish(ending);
+      wgmma::wait<0>(scores_);
+    } while (tile.blocks > 0);
+    if (index_ == 0) wait_turn();
+    if constexpr (Config::kHasAmax) extremes_.publish(p_);
+  }
+
+ private:
+  TREADLE_DEVICE void wait_turn() const {
+    if constexpr (Config::kTurns != 0) ptx::barrier_sync(1 + index_, 2 * kWarpgroupThreads);
+  }
+  TREADLE_DEVICE void pass_turn() const {
+    if constexpr (Config::kTurns != 0)
+      ptx::barrier_arrive(index_ + 1 == kConsumers ? 1 : 2 + index_, 2 * kWarpgroupThreads);
+  }
+
+  /// A scale of zero becomes one that is too small to matter, so that -inf stays -inf.
+  TREADLE_DEVICE auto exponent() const {
+    if constexpr (kHasScore)
+      return NaturalExponent{};
+    else
+      return ScaledExponent{ptx::max_nan(ptx::abs(scalars_.score_scale) * kLog2E, 0x1p-120F)};
+  }
+  TREADLE_DEVICE bool negates() const { return !kHasScore && scalars_.score_scale < 0; }
+
+  TREADLE_DEVICE Row row_in(const QueryTile& tile, int row) const {
+    row += kFragmentRows * index_;
+    return {tile.batch, tile.head + p_.packing.head_of(row), tile.first_query + p_.packing.query_of(row)};
+  }
+
+  TREADLE_DEVICE auto own_queries() const {
+    return shared_.q[q_stage_].template rows<kFragmentRows>(kFragmentRows * index_);
+  }
+
+  TREADLE_DEVICE Points points_of(const QueryTile& tile) const {
+    const Row rows[] = {row_in(tile, Scores::row(0)), row_in(tile, Scores::row(2))};
+    return {tile.batch, {rows[0].head, rows[1].head}, {rows[0].query, rows[1].query},
+            key_,       tile.visible.queries,         tile.visible.keys};
+  }
+
+  TREADLE_DEVICE Walk begin(const QueryTile& tile) {
+    const int rows = kFragmentRows >> p_.packing.log2;
+    const int first = tile.first_query + index_ * rows;
+    unmasked_ = negates() ? Range{} : tile.visible.keys_of_all({first, first + rows});
+    q_stage_ = shared_.q_pipe.wait();
+    if constexpr (Config::kHoldsQueries) {
+      queries_ = load_operand(own_queries());
+      shared_.q_pipe.release(q_stage_);
+    }
+    k_stage_ = shared_.k_pipe.wait();
+    return Walk(tile);
+  }
+
+  TREADLE_DEVICE void start_scores(const QueryTile& tile, Walk& walk) {
+    scores_ = {};  // The product ignores the old values, but would keep their registers occupied.
+    if constexpr (Config::kHoldsQueries)
+      wgmma::multiply(scores_, queries_, shared_.k[k_stage_]);
+    else
+      wgmma::multiply(scores_, own_queries(), shared_.k[k_stage_]);
+    key_ = walk.next(p_, tile);
+    if constexpr (kHasScore) bias_.load(params_.score, points_of(tile));
+  }
+
+  /// Returns the stage of V that the product reads.
+  TREADLE_DEVICE int start_sums(bool keeps_sums) {
+    const Stage stage = shared_.v_pipe.wait();
+    wgmma::accumulate(sums_, probabilities_, wgmma::transposed(shared_.v[stage]), keeps_sums);
+    return stage;
+  }
+
+  /// From the tile's first scores to its last probabilities.
+  TREADLE_DEVICE void attend(const QueryTile& tile, Walk& walk) {
+    for (int block = 0;; ++block) {
+      const bool is_last = block + 1 == tile.blocks;
+      shared_.k_pipe.release(k_stage_);
+      if (!Config::kHoldsQueries && is_last) shared_.q_pipe.release(q_stage_);
+      exponentiate(tile, block == 0);
+      if (is_last) return;
+      const int v = start_sums(block > 0);
+      k_stage_ = shared_.k_pipe.wait();
+      start_scores(tile, walk);
+      wgmma::wait<1>(sums_, probabilities_);
+      shared_.v_pipe.release(v);
+      wgmma::wait<0>(scores_);
+    }
+  }
+
+  TREADLE_DEVICE void exponentiate(const QueryTile& tile, bool is_first) {
+    const Points points = points_of(tile);
+    if constexpr (kHasScore) {
+#pragma unroll
+      for (int patch = 0; patch < kKeys / kPatchColumns; ++patch) {
+        const Patch scaled = apply<function::Mul>(patch_of(scores_, patch), splat(scalars_.score_scale));
+        set_patch(scores_, patch, evaluate(params_.score, points.at(patch), scaled, {}, bias_.patches[patch]));
+      }
+    }
+    if (key_ < unmasked_.begin || key_ + kKeys > unmasked_.end) {
+      if (negates()) {
+#pragma unroll
+        for (int i = 0; i < Scores::kRegisters; ++i) scores_[i] = -scores_[i];
+      }
+      const auto kept = [&](int query) {
+        query = min(query, tile.visible.queries - 1);  // A row with no keys would cost a second try.
+        const Range keys = tile.visible.keys_of({query, query + 1});
+        return Range{keys.begin - key_, keys.end - key_};
+      };
+      Mask<kKeys>(kept(points.rows[0]), kept(points.rows[1])).apply(scores_, -float_infinity());
+    }
+    if constexpr (Config::kTurns == 2) wait_turn();
+    softmax_.add(
+        scores_, exponent(), is_first, p_.tracks_maxima, probabilities_, sums_,
+        [&](int patch, const Patch& powers) { return weighted<Config>(params_, scalars_, points.at(patch), powers); });
+    if constexpr (Config::kTurns == 2) pass_turn();
+    if constexpr (kNotesPeaks) softmax_.note_peaks(probabilities_);
+  }
+
+  TREADLE_DEVICE void finish(const QueryTile& tile) {
+    RowSoftmax total = softmax_.total(exponent().to_log2);  // Of one of the thread's rows.
+    const int lane = ptx::lane_index();
+    const int own_row = sums_.row(0) + lane % 2 * 8;
+    const Row row = row_in(tile, own_row);
+    const bool exists = row.query < tile.visible.queries;
+    const bool reports = exists && lane % kLanesPerRow < 2;
+    if (kSplits && tile.slot != QueryTile::kWhole) {
+      const int first = tile.slot * Config::kRows + kFragmentRows * index_;
+      if (reports) ptx::store_global(reinterpret_cast<RowSoftmax*>(p_.split.softmax) + first + own_row, total);
+      PairStore<float>::store({p_.split.sums}, p_.value_features, sums_, {}, [&](int r) {
+        return StoredRow{int64_t(first + r) * p_.value_features, row_in(tile, r).query < tile.visible.queries};
+      });
+      ptx::sync_warp();
+      return;
+    }
+
+    const RowSoftmax keys_only = total;
+    const float own = exists ? complete(p_, row.head, total) : 0.0F;
+    const float other = ptx::shuffle_xor(own, 1);
+    const float to_probability[] = {lane % 2 ? other : own, lane % 2 ? own : other};
+    const float factors[] = {to_probability[0] * scalars_.kept_scale, to_probability[1] * scalars_.kept_scale};
+    if constexpr (Config::kHasAmax) {
+      if constexpr (kNotesPeaks) {
+        extremes_.add_probability(ptx::max(softmax_.peak(0) * to_probability[0], softmax_.peak(1) * to_probability[1]));
+      } else {
+        extremes_.add_row(keys_only, own);
+      }
+      float largest[2] = {};
+#pragma unroll
+      for (int i = 0; i < sums_.kRegisters; ++i)
+        largest[sums_.row_half(i)] = ptx::max(largest[sums_.row_half(i)], ptx::abs(sums_[i]));
+      extremes_.add_output(largest[0] * factors[0]);
+      extremes_.add_output(largest[1] * factors[1]);
+    }
+    Accumulator<Config::kValueFeatures> output;
+#pragma unroll
+    for (int i = 0; i < sums_.kRegisters; ++i)
+      output[i] = sums_[i] * (factors[sums_.row_half(i)] * scalars_.output_scale);
+    const int64_t start = row_of(p_.o, tile.batch, tile.head, tile.first_query);
+    Config::OutputStore::store(p_.o, p_.value_features, output, shared_.staging[index_], [&](int r) {
+      const Row place = row_in({}, r);
+      return StoredRow{start + (place.head * p_.o.head_stride + place.query * p_.o.token_stride),
+                       place.query < tile.visible.queries - tile.first_query};
+    });
+    if (reports) store_statistics(p_, row, total);
+    ptx::sync_warp();
+  }
+
+  const Params& params_;
+  const ForwardLaunch& p_;
+  Storage& shared_;
+  const int index_;
+  const Scalars scalars_;
+
+  int q_stage_ = 0, k_stage_ = 0;
+  int key_ = 0;       // The first of the block in scores_.
+  Range unmasked_{};  // The keys that all of the warpgroup's rows see.
+  RegisterOperand<typename Config::Q, Config::kFeatures> queries_;
+  RegisterOperand<typename Config::V, kKeys> probabilities_;
+  Accumulator<Config::kValueFeatures> sums_{};
+  Scores scores_;
+  EarlyOperand<typename Config::Score, kKeys> bias_;
+  OnlineSoftmax<typename Config::V, kKeys> softmax_;
+  Extremes extremes_;
+};
+
+}  // namespace treadle::kernels::attention::hopper

@@ -1,0 +1,41 @@
+// The forward kernel's shared memory. The host's forward_shared_bytes counts the same.
+#pragma once
+
+#include "attention/hopper/forward_schedule.cuh"
+#include "attention/hopper/loader.cuh"
+#include "attention/hopper/store.cuh"
+#include "primitives/wgmma.cuh"
+
+namespace treadle::kernels::attention::hopper {
+
+template <class Config>
+struct ForwardStorage {
+  static constexpr int kConsumers = Config::kRows / kFragmentRows;
+  static constexpr int kConsumerWarps = kConsumers * kWarpgroupWarps;
+  using Queries = Staged<SharedTile<typename Config::Q, Config::kRows, Config::kFeatures>, Config::kQueryStages>;
+  using Keys = Staged<SharedTile<typename Config::K, Config::kKeys, Config::kFeatures>, Config::kStages>;
+  using Values = Staged<SharedTile<typename Config::V, Config::kKeys, Config::kValueFeatures>, Config::kStages>;
+  using Staging = Staged<StagingTile, kConsumers>;
+  using QueryPipe = Pipeline<Config::kQueryStages, kConsumerWarps>;
+  using KeyPipe = Pipeline<Config::kStages, kConsumerWarps>;
+  using Tiles = Mailbox<QueryTile, kConsumerWarps + 2>;  // The loaders of Q and V read it too.
+
+  SharedAllocator allocator;
+  Queries q = allocator.take<Queries>();
+  Keys k = allocator.take<Keys>();
+  Values v = allocator.take<Values>();
+  Staging staging = allocator.take<Staging>();
+  Tiles tiles = allocator.take<Tiles>();
+  QueryPipe q_pipe = allocator.take<QueryPipe>();
+  KeyPipe k_pipe = allocator.take<KeyPipe>();
+  KeyPipe v_pipe = allocator.take<KeyPipe>();
+
+  TREADLE_DEVICE void initialize() const {
+    tiles.initialize();
+    q_pipe.initialize();
+    k_pipe.initialize();
+    v_pipe.initialize();
+  }
+};
+
+}  // namespace treadle::kernels::attention::hopper

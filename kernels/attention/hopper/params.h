@@ -1,0 +1,98 @@
+// What the Hopper attention kernels are told beyond their problem, and the shapes of their workspace.
+#pragma once
+
+#include "attention/params.h"
+
+namespace treadle::kernels::attention::hopper {
+
+/// A tensor map that ends where a sequence or a page does, so that TMA fills the rest of a tile with zeros and reads no
+/// memory beyond. Its axes are feature, head, row, shift and wrap. A run of n rows is addressed as the last n of kRows;
+/// `shift` moves that end to the run's, and `wrap` takes kRows rows off again, modulo 2^64.
+struct ClippedMap {
+  static constexpr int kRows = 1 << 30;
+  /// Less the stride of a row, this is the stride of `wrap`, whose coordinate is kRows.
+  static constexpr int64_t kWrapBytes = int64_t{1} << 34;
+
+  TensorMap map;
+  int shift_log2;  ///< Of the elements in one step of `shift`.
+  int box_rows;
+};
+
+/// Work is cut into items: a block of tokens in one of `heads` heads, or groups of heads, of one batch entry. A head's
+/// blocks go out from the costliest down, and close together, so that they find its tokens in L2.
+struct ItemOrder {
+  int* counter;  ///< The next item. Without it the items are dealt in turn.
+  int heads;
+  int section;  ///< So many heads are interleaved.
+  int tail;     ///< The heads of so many last items are all interleaved, so that the very last are the cheapest...
+  int train;    ///< ...but this many blocks of a head stay together.
+};
+
+/// A tile whose keys were shared among blocks. It lies at the index of the first of them.
+struct alignas(16) SplitTile {
+  int batch, head, first_query;
+  int queries;  ///< Of the sequence; 0 if there is no such tile.
+  int pieces;
+};
+
+/// Each block has two slots: for a tile that an earlier block began, and for one that a later one ends.
+struct SplitWorkspace {
+  static constexpr int kMergeThreads = 128;
+
+  SplitTile* tiles;
+  float* softmax;  ///< A maximum and a sum for each row.
+  float* sums;     ///< The value features of each row, not yet normalised.
+  int rows;        ///< Of a slot.
+  int lanes;       ///< So many neighbouring blocks take the same keys of neighbouring heads.
+
+  /// The merging kernel's blocks for each tile: a warp takes a row.
+  TREADLE_HOST_DEVICE int merge_blocks(int queries, int packing_log2) const {
+    return ceil_div(min(queries, rows >> packing_log2) << packing_log2, kMergeThreads / 32);
+  }
+};
+
+/// A tile holds the same queries of `heads` heads that share their keys. Its rows run over heads first, padded to a
+/// power of two.
+struct Packing {
+  int heads, log2;
+
+  TREADLE_HOST_DEVICE int head_of(int row) const { return row & ((1 << log2) - 1); }
+  /// Beyond every sequence for a row of padding.
+  TREADLE_HOST_DEVICE int query_of(int row) const { return head_of(row) < heads ? row >> log2 : kMaxLength; }
+};
+
+struct ForwardLaunch : ForwardProblem {
+  ClippedMap q_map, k_map, v_map;
+  ItemOrder order;
+  SplitWorkspace split;
+  Packing packing;
+  int query_alignment;  ///< A power of two that divides the first query of every tile.
+  int key_alignment;    ///< A power of two that divides the first key of every block.
+  bool tracks_maxima;   ///< An output depends on each row's largest score.
+};
+
+inline constexpr int kBackwardKeys = 128;
+inline constexpr int kBackwardConsumers = 2;
+inline constexpr int kPassThreads = 256;
+inline constexpr int kTurnsPerEntry = 8;  ///< One for each consumer warp.
+
+/// The workspace has an entry for each block of queries in each head.
+struct BackwardLaunch : BackwardProblem {
+  ClippedMap q_map, k_map, v_map, d_o_map;
+  ItemOrder order;
+  int heads_per_item;
+  int* first_blocks;  ///< Of each batch entry. Without it, each has room for the longest sequence.
+  float* row_terms;   ///< Per entry: each row's Stats as a power of two, then each row's -dO . O.
+  float* d_q_sums;    ///< Per entry: the consumers' accumulators, as their threads hold them.
+  int* turns;         ///< Per entry: how many blocks of keys have been added.
+};
+
+/// Adds up the fp32 parts of dK or dV that the items of one head have left.
+struct HeadSumProblem {
+  Tokens parts, result;
+  Lengths keys;
+  int heads, parts_per_head, features;
+  int blocks_per_sequence;
+};
+
+}  // namespace treadle::kernels::attention::hopper

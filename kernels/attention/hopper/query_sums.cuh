@@ -1,0 +1,135 @@
+// How the backward kernel adds its parts of dQ into the fp32 workspace. In order, the first block of keys stores and
+// each later one waits for its turn; otherwise the workspace starts as zeros.
+#pragma once
+
+#include "attention/hopper/backward_schedule.cuh"
+#include "primitives/fragment.cuh"
+#include "primitives/pipeline.cuh"
+#include "ptx/tma.cuh"
+
+namespace treadle::kernels::attention::hopper {
+
+/// The two consumers share a block of dQ by queries if it has 128 of them, and else by features.
+template <class Config>
+struct QueryPart {
+  static constexpr bool kSplitsQueries = Config::kQueries > kFragmentRows;
+  static constexpr int kColumns = kSplitsQueries ? Config::kFeatures : Config::kFeatures / kBackwardConsumers;
+  static constexpr int kElements = kFragmentRows * kColumns;
+  using Sums = Accumulator<kColumns>;
+  using Quad = Vec<float, 4>;
+  static constexpr int kQuads = Sums::kRegisters / 4;
+
+  static TREADLE_DEVICE Quad quad_of(const Sums& sums, int quad) {
+    return make_vec<4>([&](int i) { return sums[4 * quad + i]; });
+  }
+  /// Among the part's quads, in the workspace and in shared memory alike.
+  static TREADLE_DEVICE int place_of(int quad) { return quad * kWarpgroupThreads + thread_in_warpgroup(); }
+
+  static TREADLE_DEVICE float* sums_of(const BackwardLaunch& p, int64_t entry, int consumer) {
+    return p.d_q_sums + (entry * kBackwardConsumers + consumer) * kElements;
+  }
+};
+
+TREADLE_DEVICE void wait_for_turn(const int* counter, int turn) {
+  while (ptx::load_acquire(counter) != turn) {
+  }
+}
+
+/// Through shared memory, from which a warp of the producer sends each part on with one bulk copy.
+template <class Config>
+class StagedQuerySums {
+  using Part = QueryPart<Config>;
+  using Pipe = Pipeline<1, 1>;
+  using Buffer = SharedArray<typename Part::Quad, Part::kElements / 4>;
+
+ public:
+  static constexpr bool kHasSender = true;
+  static constexpr int kAlignment = Buffer::kAlignment;
+  static constexpr int kBytes = Buffer::kBytes + Pipe::kBytes;
+
+  TREADLE_DEVICE explicit StagedQuerySums(uint32_t address) : buffer_{address}, pipe_(address + Buffer::kBytes) {}
+
+  TREADLE_DEVICE void initialize() const { pipe_.initialize(kWarpgroupWarps); }
+
+  TREADLE_DEVICE void add(const BackwardLaunch&, const KeyTile&, const QueryWalk&, int,
+                          const typename Part::Sums& sums) {
+    const Stage stage = pipe_.acquire();
+#pragma unroll
+    for (int quad = 0; quad < Part::kQuads; ++quad) buffer_.store(Part::place_of(quad), Part::quad_of(sums, quad));
+    ptx::sync_warp();
+    if (ptx::lane_index() == 0) pipe_.commit(stage);
+    ptx::sync_warp();
+  }
+
+  TREADLE_DEVICE void send(const BackwardLaunch& p, const KeyTile& tile, const QueryWalk& walk, int consumer) {
+    const int64_t entry = walk.entry(p, tile);
+    int* counter = p.turns + entry * kTurnsPerEntry + consumer;
+    const int turn = walk.turn<Config::kQueries>(p, tile);
+    if (Config::kIsOrdered && turn > 0) wait_for_turn(counter, turn);
+    const Stage stage = pipe_.wait();
+    ptx::fence_proxy_async();  // Here, so that the consumer need not wait for its stores to land.
+    if (ptx::elect_one()) {
+      if constexpr (Config::kIsOrdered) ptx::fence_proxy_async_global();
+      if (Config::kIsOrdered && turn == 0)
+        ptx::bulk_store(Part::sums_of(p, entry, consumer), buffer_.address, Buffer::kBytes);
+      else
+        ptx::bulk_reduce_add(Part::sums_of(p, entry, consumer), buffer_.address, Buffer::kBytes);
+      ptx::bulk_commit();
+      ptx::bulk_wait_read<0>();
+    }
+    pipe_.release(stage);
+    if (Config::kIsOrdered && ptx::elect_one()) {
+      ptx::bulk_wait<0>();
+      ptx::fence_proxy_async_global();
+      ptx::store_release(counter, turn + 1);
+    }
+    ptx::sync_warp();
+  }
+
+ private:
+  Buffer buffer_;
+  Pipe pipe_;
+};
+
+/// Straight from the consumers' registers, for head sizes that leave no shared memory.
+template <class Config>
+class DirectQuerySums {
+  using Part = QueryPart<Config>;
+
+ public:
+  static constexpr bool kHasSender = false;
+  static constexpr int kAlignment = 1;
+  static constexpr int kBytes = 0;
+
+  TREADLE_DEVICE explicit DirectQuerySums(uint32_t) {}
+
+  TREADLE_DEVICE void initialize() const {}
+
+  TREADLE_DEVICE void add(const BackwardLaunch& p, const KeyTile& tile, const QueryWalk& walk, int consumer,
+                          const typename Part::Sums& sums) {
+    const int64_t entry = walk.entry(p, tile);
+    int* counter = p.turns + entry * kTurnsPerEntry + consumer * kWarpgroupWarps + warp_in_warpgroup();
+    const int turn = walk.turn<Config::kQueries>(p, tile);
+    auto* quads = reinterpret_cast<typename Part::Quad*>(Part::sums_of(p, entry, consumer)) + Part::place_of(0);
+    if (Config::kIsOrdered && turn == 0) {
+#pragma unroll
+      for (int quad = 0; quad < Part::kQuads; ++quad)
+        ptx::store_global(quads + quad * kWarpgroupThreads, Part::quad_of(sums, quad));
+    } else {
+      if constexpr (Config::kIsOrdered) wait_for_turn(counter, turn);
+#pragma unroll
+      for (int quad = 0; quad < Part::kQuads; ++quad) {
+        const auto values = Part::quad_of(sums, quad);
+        ptx::reduce_add(reinterpret_cast<float*>(quads + quad * kWarpgroupThreads), values[0], values[1], values[2],
+                        values[3]);
+      }
+    }
+    if constexpr (Config::kIsOrdered) {
+      ptx::sync_warp();
+      if (ptx::lane_index() == 0) ptx::store_release(counter, turn + 1);
+      ptx::sync_warp();
+    }
+  }
+};
+
+}  // namespace treadle::kernels::attention::hopper

@@ -1,0 +1,159 @@
+// Masks and functions on a warpgroup's accumulator of scores. Its rows are queries in the forward pass, and keys in the
+// backward pass.
+#pragma once
+
+#include "attention/functions.cuh"
+#include "primitives/fragment.cuh"
+
+namespace treadle::kernels::attention::hopper {
+
+/// The functions as expressions in this namespace see them. The result is about to be rounded to 16 bits.
+namespace function {
+
+using namespace kernels::function;
+
+struct Tanh {
+  TREADLE_DEVICE float operator()(float x) const { return ptx::tanh_approx(x); }
+  TREADLE_DEVICE double operator()(double x) const { return ptx::tanh(x); }
+};
+
+}  // namespace function
+
+/// This thread's first column in each group of eight.
+TREADLE_DEVICE int lane_column() { return 2 * (ptx::lane_index() % kLanesPerRow); }
+
+/// Which elements of the thread's two rows are kept, given a range of the accumulator's columns for each. Testing bits
+/// takes about half the instructions of comparing columns.
+template <int kColumns>
+class Mask {
+ public:
+  TREADLE_DEVICE Mask(Range first_row, Range second_row) {
+#pragma unroll
+    for (int word = 0; word < kWords; ++word) {
+      bits_[0][word] = bits_before(first_row.end, word) & ~bits_before(first_row.begin, word);
+      bits_[1][word] = bits_before(second_row.end, word) & ~bits_before(second_row.begin, word);
+    }
+  }
+
+  TREADLE_DEVICE bool keeps(int i) const {
+    const int place = i / 4 * 2 + i % 2;
+    return bits_[Accumulator<kColumns>::row_half(i)][place / 32] & 1U << place % 32;
+  }
+
+  TREADLE_DEVICE void apply(Accumulator<kColumns>& values, float fill) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+#pragma unroll
+      for (int i = 0; i < values.kRegisters; ++i) {
+        if (values.row_half(i) == half) values[i] = keeps(i) ? values[i] : fill;
+      }
+    }
+  }
+
+ private:
+  static constexpr int kWords = ceil_div(kColumns / kLanesPerRow, 32);
+
+  static TREADLE_DEVICE uint32_t bits_before(int column, int word) {
+    const int shifted = column - lane_column();
+    const int count = 2 * (shifted >> 3) + min(shifted & 7, 2) - 32 * word;
+    return uint32_t((uint64_t{1} << min(max(count, 0), 32)) - 1);
+  }
+
+  uint32_t bits_[2][kWords];
+};
+
+/// Functions are evaluated on a thread's part of 16 columns at a time.
+inline constexpr int kPatchColumns = 16;
+using Patch = Vec<float, kPatchColumns / 2>;
+
+template <int kColumns>
+TREADLE_DEVICE Patch patch_of(const Accumulator<kColumns>& scores, int patch) {
+  return make_vec<Patch::kCount>([&](int i) { return scores[patch * Patch::kCount + i]; });
+}
+
+template <int kColumns>
+TREADLE_DEVICE void set_patch(Accumulator<kColumns>& scores, int patch, const Patch& values) {
+#pragma unroll
+  for (int i = 0; i < Patch::kCount; ++i) scores[patch * Patch::kCount + i] = values[i];
+}
+
+enum class RowsAre { kQueries, kKeys };
+
+/// Where the elements of a patch lie among all scores.
+template <RowsAre kRowsAre>
+struct PatchPoints {
+  static constexpr int kCount = Patch::kCount;
+  using Layout = Accumulator<kPatchColumns>;
+
+  int batch;
+  int heads[2], rows[2];
+  int first_column;
+  int row_count, column_count;
+
+  TREADLE_DEVICE PatchPoints at(int patch) const {
+    PatchPoints moved = *this;
+    moved.first_column += patch * kPatchColumns;
+    return moved;
+  }
+
+  TREADLE_DEVICE Point<4> operator[](int i) const {
+    const int half = Layout::row_half(i);
+    const int row = rows[half];
+    const int column = first_column + Layout::column(i);
+    const bool inside = row < row_count && column < column_count;
+    if constexpr (kRowsAre == RowsAre::kQueries)
+      return {{batch, heads[half], row, column}, inside};
+    else
+      return {{batch, heads[half], column, row}, inside};
+  }
+
+  /// Zeroes the values that dropout removes. The patch must be one of Dropout's tiles, in one head.
+  TREADLE_DEVICE Patch drop(const Dropout& dropout, const Scalars& scalars, const Patch& values) const {
+    const int column = first_column + lane_column();
+    if constexpr (kRowsAre == RowsAre::kQueries) {
+      const RandomWords random = dropout.words(scalars, batch, heads[0], rows[0], column);
+      return make_vec<kCount>([&](int i) { return dropout.is_kept(random, i) ? values[i] : 0.0F; });
+    } else {  // The thread needs half of two cells. The thread with the neighbouring keys needs their other halves.
+      const int odd = rows[0] % 2;
+      const uint32_t own = dropout.cell(scalars, batch, heads[0], column + odd, rows[0]);
+      const uint32_t other = ptx::shuffle_xor(own, kLanesPerRow);
+      const uint32_t cells = odd ? (other | own << 8) >> 1 : own | other << 8;
+      return make_vec<kCount>([&](int i) {
+        const int place = Dropout::place(Layout::column_offset(i), 8 * Layout::row_half(i));
+        return cells & 1U << (i % 2 * 8 + place) ? values[i] : 0.0F;
+      });
+    }
+  }
+};
+
+/// A function's kEarly operand, such as a bias, which is read while the product runs.
+template <class Function, int kColumns>
+struct EarlyOperand {
+  EarlyValues<Patch::kCount> patches[kColumns / kPatchColumns] = {};
+
+  template <class Points>
+  TREADLE_DEVICE void load(const Operands<Function>& operands, const Points& points) {
+    for_each_index<Function::OperandSpecs::kSize>([&](auto index) {
+      constexpr int kIndex = decltype(index)::kValue;
+      if constexpr (kHasAccess<Function, kIndex, ScoreAccess::kEarly>) {
+#pragma unroll
+        for (int patch = 0; patch < kColumns / kPatchColumns; ++patch)
+          patches[patch] = read_key_pairs<Float16>(operands[kIndex], points.at(patch));
+      }
+    });
+  }
+};
+
+template <class Config>
+inline constexpr bool kIsWeighted = Config::kHasDropout || kIsGiven<typename Config::Weight>;
+
+/// Applies both kinds of dropout, leaving out Scalars::kept_scale.
+template <class Config, class Params, class Points>
+TREADLE_DEVICE Patch weighted(const Params& params, const Scalars& scalars, const Points& points, Patch values) {
+  if constexpr (Config::kHasDropout) values = points.drop(params.fixed.dropout, scalars, values);
+  if constexpr (kIsGiven<typename Config::Weight>)
+    values = apply<function::Mul>(values, evaluate(params.weight, points));
+  return values;
+}
+
+}  // namespace treadle::kernels::attention::hopper

@@ -1,0 +1,77 @@
+// Finds a problem's lengths and rows in global memory.
+#pragma once
+
+#include "attention/params.h"
+#include "fusion/fusion.cuh"
+#include "primitives/threads.cuh"
+#include "ptx/math.cuh"
+
+namespace treadle::kernels::attention {
+
+inline constexpr float kLog2E = 1.44269504089F;
+inline constexpr float kLn2 = 0.69314718056F;
+
+TREADLE_DEVICE int length_of(const Lengths& lengths, int batch) {
+  if (!lengths.values) return lengths.capacity;
+  const int* entry = lengths.values + int64_t(batch) * lengths.stride;
+  int length = ptx::load_global_read_only(entry);
+  if (lengths.is_cumulative) length = ptx::load_global_read_only(entry + lengths.stride) - length;
+  return min(max(length, 0), lengths.capacity);
+}
+
+TREADLE_DEVICE Visibility visibility_of(const Problem& p, int batch) {
+  return p.band.over(length_of(p.queries, batch), length_of(p.keys, batch));
+}
+
+/// The offset of a sequence's first element, or of a page's.
+TREADLE_DEVICE int64_t start_of(const Tokens& tensor, int batch) {
+  int64_t index = batch;
+  if (tensor.offsets) {
+    index *= tensor.offset_stride;
+    index = tensor.has_wide_offsets ? load_element<int64_t>(tensor.offsets, index)
+                                    : load_element<int32_t>(tensor.offsets, index);
+  }
+  return index * tensor.batch_stride;
+}
+
+TREADLE_DEVICE int64_t row_of(const Tokens& tensor, int batch, int head, int token) {
+  return start_of(tensor, batch) + head * tensor.head_stride + token * tensor.token_stride;
+}
+
+/// `head` is a query head.
+TREADLE_DEVICE int64_t key_row_of(const KeyTokens& tensor, int batch, int head, int key) {
+  if (tensor.table.data) {
+    batch = load_element<int>(tensor.table.data, row_of(tensor.table, batch, 0, key / tensor.page_size));
+    key %= tensor.page_size;
+  }
+  return row_of(tensor, batch, head / tensor.group, key);
+}
+
+template <class T>
+TREADLE_DEVICE float load_feature(const Tokens& tensor, int64_t row, int feature = 0) {
+  return convert<float>(load_element<T>(tensor.data, row + feature * tensor.feature_stride));
+}
+
+template <class T>
+TREADLE_DEVICE void store_feature(const Tokens& tensor, int64_t row, int feature, float value) {
+  store_element(tensor.data, row + feature * tensor.feature_stride, convert<T>(value));
+}
+
+/// The rows of a sequence that an output has: a dense one has its padding too.
+TREADLE_DEVICE int stored_rows(const Tokens& tensor, const Lengths& lengths, int length) {
+  return tensor.offsets ? length : lengths.capacity;
+}
+
+TREADLE_DEVICE float sink_of(const Problem& p, int head) {
+  return load_element<float>(p.sink.data, head * p.sink.head_stride);
+}
+
+/// Whether the block mask keeps the square that holds this score.
+TREADLE_DEVICE bool keeps_block(const ForwardProblem& p, int batch, int head, int query, int key) {
+  const Tokens& mask = p.block_mask;
+  const int column = key / kMaskBlock;
+  const int64_t at = row_of(mask, batch, head, query / kMaskBlock) + column / 8 * mask.feature_stride;
+  return load_element<uint8_t>(mask.data, at) >> column % 8 & 1;
+}
+
+}  // namespace treadle::kernels::attention

@@ -1,0 +1,233 @@
+#include "engines/attention/binding.h"
+
+#include <algorithm>
+#include <numbers>
+
+#include "engines/fusion.h"
+
+namespace treadle::attention {
+namespace {
+
+int element_bytes(const View& view) { return static_cast<int>(treadle::bytes_of(view.dtype)); }
+
+bool has_key_pairs(const Operand& operand) {
+  const View& view = operand.view;
+  return operand.role == Operand::Role::kLoad && bits_of(view.dtype) >= 8 && view.strides.back() == 1 &&
+         view.dims.back() % 2 == 0 && view.alignment(axis_bit(kFeatureAxis)) >= 2 * element_bytes(view);
+}
+
+/// Divides a score by a number that does not depend on it by way of the reciprocal, which the scores then share. Other
+/// quotients stay exact, as masks may compare them.
+Expression with_reciprocals(const Expression& expression) {
+  Expression result = expression;
+  result.terms.clear();
+  std::vector<int> moved;
+  std::vector<bool> is_of_score;
+  const auto add = [&](Term term, bool of_score) {
+    result.terms.push_back(term);
+    is_of_score.push_back(of_score);
+    return static_cast<int>(result.terms.size()) - 1;
+  };
+  for (Term term : expression.terms) {
+    bool of_score = term.kind == Term::Kind::kAnchor;
+    for (int& argument : term.arguments) {
+      if (argument == Term::kNone) continue;
+      argument = moved[argument];
+      of_score = of_score || is_of_score[argument];
+    }
+    if (term.kind == Term::Kind::kApply && term.function == Function::kDiv && term.dtype == Dtype::kFloat32 &&
+        of_score && !is_of_score[term.arguments[1]]) {
+      Term reciprocal = term;
+      reciprocal.arguments[0] = add({.kind = Term::Kind::kConstant, .dtype = term.dtype, .constant = 1}, false);
+      term.arguments[1] = add(reciprocal, false);
+      term.function = Function::kMul;
+    }
+    moved.push_back(add(term, of_score));
+  }
+  return result;
+}
+
+ChooseAccess access_for(const Functions& functions, std::string_view name, const Expression& expression) {
+  if (name == "Scalars") return general_access;
+  const auto early = std::ranges::find_if(expression.operands, [](const Operand& operand) {
+    return has_key_pairs(operand) && bits_of(operand.view.dtype) == 16;
+  });
+  const Operand* read_early = name == "Score" && early != expression.operands.end() ? &*early : nullptr;
+  return [takes_pairs = functions.takes_key_pairs, read_early](const Operand& operand) -> OperandAccess {
+    const View& view = operand.view;
+    if (operand.role != Operand::Role::kLoad || bits_of(view.dtype) < 8) return general_access(operand);
+    if (std::all_of(view.strides.begin() + 1, view.strides.end(), [](int64_t stride) { return stride == 0; })) {
+      return {"ScoreAccess::kUniform"};
+    }
+    if (!takes_pairs || !has_key_pairs(operand)) return general_access(operand);
+    return {&operand == read_early ? "ScoreAccess::kEarly" : "ScoreAccess::kKeyPairs", 2 * element_bytes(view)};
+  };
+}
+
+auto named(const Functions& functions) {
+  return std::array<std::pair<std::string_view, const Expression*>, 4>{{{"Scalars", functions.scalars},
+                                                                        {"Score", functions.score},
+                                                                        {"Weight", functions.weight},
+                                                                        {"ScoreGradient", functions.score_gradient}}};
+}
+
+const Expression* pointer_to(const std::optional<Expression>& expression) {
+  return expression ? &*expression : nullptr;
+}
+
+KernelCall dropout_dump_call(const Attention& anchor) {
+  device::DropoutDumpProblem params{};
+  Binder binder(params);
+  binder.fill(static_cast<device::Problem&>(params), anchor);
+  binder.fill(params.dump, anchor.dropout_dump);
+  const Functions functions{.scalars = &anchor.scalars};
+  StructWriter config("Config");
+  return {source_of("attention_dropout_dump", "dropout_dump.cuh", "DropoutDump", functions.source(config)),
+          {.blocks = anchor.batches() * anchor.heads() * anchor.queries.capacity,
+           .threads = device::DropoutDumpProblem::kThreads,
+           .arguments = functions.appended_to(binder.arguments())}};
+}
+
+}  // namespace
+
+void Binder::fill(device::Tokens& member, const TokenTensor& tensor, int alignment) {
+  const Dims& strides = tensor.view.strides;
+  point(member.data, tensor.view.address(), std::max(alignment, element_bytes(tensor.view)));
+  member.batch_stride = tensor.offsets ? tensor.offset_multiplier : strides[kBatchAxis];
+  member.head_stride = strides[kHeadAxis];
+  member.token_stride = strides[kTokenAxis];
+  member.feature_stride = strides[kFeatureAxis];
+  if (!tensor.offsets) return;
+  point(member.offsets, tensor.offsets->address(), element_bytes(*tensor.offsets));
+  member.offset_stride = static_cast<int>(tensor.offsets->strides[0]);
+  member.has_wide_offsets = tensor.offsets->dtype == Dtype::kInt64;
+}
+
+void Binder::fill(device::Tokens& member, const std::optional<TokenTensor>& tensor) {
+  if (tensor) fill(member, *tensor);
+}
+
+void Binder::fill(device::KeyTokens& member, const TokenTensor& tensor, int64_t query_heads, int alignment) {
+  fill(static_cast<device::Tokens&>(member), tensor, alignment);
+  member.group = static_cast<int>(query_heads / tensor.heads());
+  if (!tensor.page_table) return;
+  fill(member.table, *tensor.page_table);
+  member.page_size = static_cast<int>(tensor.view.dims[kTokenAxis]);
+}
+
+void Binder::fill(device::Lengths& member, const SequenceLengths& lengths) {
+  member.capacity = static_cast<int>(lengths.capacity);
+  if (!lengths.values) return;
+  point(member.values, lengths.values->address(), sizeof(int));
+  member.stride = static_cast<int>(lengths.values->strides[0]);
+  member.is_cumulative = lengths.is_cumulative;
+}
+
+void Binder::fill(device::Problem& member, const Attention& anchor) {
+  fill(member.q, anchor.q);
+  fill(member.k, anchor.k, anchor.heads());
+  fill(member.v, anchor.v, anchor.heads());
+  fill(member.queries, anchor.queries);
+  fill(member.keys, anchor.keys);
+  member.band = anchor.band;
+  member.batches = static_cast<int>(anchor.batches());
+  member.heads = static_cast<int>(anchor.heads());
+  member.features = static_cast<int>(anchor.q.features());
+  member.value_features = static_cast<int>(anchor.v.features());
+  member.dropout = anchor.dropout();
+  if (anchor.sink) fill(member.sink, TokenTensor{*anchor.sink});
+}
+
+void Binder::fill(device::ForwardProblem& member, const AttentionForward& anchor) {
+  fill(static_cast<device::Problem&>(member), anchor);
+  if (anchor.block_mask) fill(member.block_mask, TokenTensor{*anchor.block_mask});
+  fill(member.o, anchor.o);
+  fill(member.stats, anchor.stats);
+  fill(member.score_max, anchor.score_max);
+  fill(member.score_sum_exp, anchor.score_sum_exp);
+  member.has_row_maxima = anchor.score_max || anchor.score_sum_exp;
+  member.stats_factor = anchor.stats_use_log2 ? std::numbers::log2e_v<float> : 1;
+  if (anchor.probability_amax) point(member.probability_amax, anchor.probability_amax->address(), sizeof(float));
+  if (anchor.output_amax) point(member.output_amax, anchor.output_amax->address(), sizeof(float));
+}
+
+void Binder::fill(device::BackwardProblem& member, const AttentionBackward& anchor) {
+  fill(static_cast<device::Problem&>(member), anchor);
+  fill(member.o, anchor.o);
+  fill(member.d_o, anchor.d_o);
+  fill(member.stats, anchor.stats);
+  fill(member.d_q, anchor.d_q);
+  fill(member.d_k, anchor.d_k);
+  fill(member.d_v, anchor.d_v);
+  fill(member.d_score, anchor.d_score);
+  fill(member.d_sink, anchor.d_sink);
+}
+
+Arguments Binder::arguments() const {
+  Arguments arguments = arguments_;
+  for (size_t at = 0; at < params_.size(); at += sizeof(uint64_t)) {
+    uint64_t word = 0;
+    std::memcpy(&word, &params_[at], sizeof(word));
+    arguments.append(word);
+  }
+  return arguments;
+}
+
+Functions Functions::of(const Attention& anchor) {
+  return {&anchor.scalars, pointer_to(anchor.score), pointer_to(anchor.weight)};
+}
+
+Functions Functions::of(const AttentionBackward& anchor) {
+  Functions functions = of(static_cast<const Attention&>(anchor));
+  functions.score_gradient = pointer_to(anchor.score_gradient);
+  return functions;
+}
+
+std::string Functions::source(StructWriter& config) const {
+  std::string text;
+  for (const auto& [name, expression] : named(*this)) {
+    const std::string type = expression != nullptr ? format("{}Function", name) : "NoFunction";
+    if (expression != nullptr) {
+      const Expression cheaper = with_reciprocals(*expression);
+      text += fusion_source(type, cheaper, access_for(*this, name, cheaper));
+    }
+    config.type(name, type);
+  }
+  return text + config.str();
+}
+
+Arguments Functions::appended_to(Arguments arguments) const {
+  const Expression none;
+  for (const auto& [name, given] : named(*this)) {
+    const Expression& expression = given != nullptr ? *given : none;
+    append_operands(arguments, expression, access_for(*this, name, expression));
+  }
+  return arguments;
+}
+
+KernelSource source_of(std::string_view name, std::string_view header, std::string_view kernel,
+                       const std::string& definitions) {
+  const std::string_view family = header.starts_with("hopper")    ? "attention::hopper"
+                                  : header.starts_with("generic") ? "attention::generic"
+                                                                  : "attention";
+  return kernel_source(name, format("attention/{}", header), format("namespace {} {{\n{}}}\n", family, definitions),
+                       format("{0}::{1}<{0}::Config>", family, kernel));
+}
+
+std::vector<Action> preliminaries(const Attention& anchor) {
+  std::vector<Action> actions;
+  if (anchor.dropout_dump) actions.emplace_back(dropout_dump_call(anchor));
+  if (const auto* forward = dynamic_cast<const AttentionForward*>(&anchor)) {
+    for (const auto* amax : {&forward->probability_amax, &forward->output_amax}) {
+      if (*amax) actions.emplace_back(Fill{(*amax)->address(), 1});
+    }
+  }
+  return actions;
+}
+
+double bytes_of(const TokenTensor& tensor, const SequenceLengths& lengths, int64_t batches) {
+  return static_cast<double>(batches * lengths.capacity) *
+         static_cast<double>(treadle::bytes_of(tensor.view.dtype, tensor.heads() * tensor.features()));
+}
+
+}  // namespace treadle::attention

@@ -1,0 +1,315 @@
+// Chooses the tiles and the schedule of Hopper's forward attention kernel.
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+#include "engines/attention/hopper.h"
+
+namespace treadle {
+namespace attention {
+namespace {
+
+struct Tiling {
+  int rows = 0, keys = 0, features = 0, value_features = 0;
+  int query_bytes = 2;  ///< Of an element of Q and K.
+  int stages = 2, query_stages = 1;
+  bool holds_queries = false;  ///< In registers.
+
+  int consumers() const { return rows / kWarpgroupRows; }
+  int fragment_registers() const {
+    return value_features / 2 + keys * 3 / 4 + (holds_queries ? features * query_bytes / 8 : 0);
+  }
+  int block_bytes() const { return keys * (features * query_bytes + value_features * 2); }
+  /// As ForwardStorage lays it out.
+  int shared_bytes() const {
+    return query_stages * rows * features * query_bytes + stages * block_bytes() + consumers() * kStagingBytes +
+           kSmallSharedBytes;
+  }
+};
+
+int head_class(int64_t features, int element_bytes) {
+  if (features > 64 && features <= 96 && element_bytes == 2) return 96;
+  return static_cast<int>(round_up(features, 64));
+}
+
+/// A tile with few keys is better off with blocks that fit them. The other widths have 16 keys more than a round
+/// number, for a window and the tile's own queries, or patches and a class token.
+int best_block_width(int64_t keys, int widest) {
+  constexpr int kKeysPerOverhead = 64;
+  constexpr int kFewKeys = 512;
+  const auto cost = [&](int width) { return ceil_div(keys, width) * (width + kKeysPerOverhead); };
+  int best = 128;
+  for (const int width : {80, 144, 208}) {
+    if (keys <= kFewKeys && width <= widest && cost(width) < cost(best)) best = width;
+  }
+  return best;
+}
+
+/// The most keys that a run of so many queries sees.
+int64_t keys_seen(const AttentionForward& anchor, int64_t queries) {
+  return std::min(anchor.keys.capacity, int64_t{anchor.band.left} + anchor.band.right + queries - 1);
+}
+
+Tiling choose_tiling(const AttentionForward& anchor, int rows, hopper::Packing packing, const Target& target) {
+  constexpr int kMostFragmentRegisters = 192;
+  constexpr int kMostStages = 4;
+  const auto query_bytes = static_cast<int>(treadle::bytes_of(anchor.q.view.dtype));
+  Tiling tiling{.rows = rows,
+                .features = head_class(anchor.q.features(), query_bytes),
+                .value_features = head_class(anchor.v.features(), 2),
+                .query_bytes = query_bytes};
+  const bool has_functions = anchor.score || anchor.weight || anchor.drop_probability;
+  const auto fits = [&](const Tiling& tried) {
+    return tried.fragment_registers() <= kMostFragmentRegisters - (has_functions ? 16 : 0) &&
+           tried.shared_bytes() <= target.shared_bytes_per_block;
+  };
+  const auto improve = [&](auto Tiling::* member, auto value) {
+    Tiling tried = tiling;
+    tried.*member = value;
+    if (fits(tried)) tiling = tried;
+  };
+  tiling.keys = 64;
+  if (!anchor.block_mask) improve(&Tiling::keys, 96);
+  improve(&Tiling::keys, 128);
+  if (tiling.keys == 128 && rows > kWarpgroupRows && !anchor.block_mask && anchor.k.page_table == nullptr) {
+    const int widest = tiling.value_features <= 64 ? 208 : 144;
+    improve(&Tiling::keys, best_block_width(keys_seen(anchor, rows >> packing.log2), widest));
+  }
+  improve(&Tiling::holds_queries, true);
+  if (!tiling.holds_queries) improve(&Tiling::query_stages, 2);
+  for (int stages = 3; stages <= kMostStages; ++stages) improve(&Tiling::stages, stages);
+  improve(&Tiling::query_stages, 2);
+  return tiling;
+}
+
+int64_t tile_count(const AttentionForward& anchor, hopper::Packing packing, int rows) {
+  return anchor.batches() * (anchor.heads() / packing.heads) * ceil_div(anchor.queries.capacity, rows >> packing.log2);
+}
+
+/// The packing that needs the fewest tiles. Block masks and dropout's cells are laid out for one head.
+hopper::Packing choose_packing(const AttentionForward& anchor, int rows) {
+  const int64_t group = anchor.block_mask || anchor.drop_probability ? 1 : anchor.heads_per_group();
+  hopper::Packing best{1, 0};
+  for (int heads = 2; heads <= std::min<int64_t>(group, kWarpgroupRows); ++heads) {
+    const hopper::Packing tried{heads, static_cast<int>(std::bit_width(static_cast<unsigned>(heads - 1)))};
+    if (group % heads == 0 && tile_count(anchor, tried, rows) <= tile_count(anchor, best, rows)) best = tried;
+  }
+  return best;
+}
+
+/// The rows of one TMA load of K or V.
+int piece_rows(const TokenTensor& tensor, int keys) {
+  return tensor.page_table ? 1 << std::countr_zero(static_cast<uint64_t>(tensor.view.dims[kTokenAxis] | keys)) : keys;
+}
+
+class ForwardPlan {
+ public:
+  ForwardPlan(const AttentionForward& given, Dtype type, const Target& target)
+      : anchor_(given), scratch_(given.batches()), sm_count_(target.sm_count) {
+    const bool multiplies_fp8 = is_fp8(given.q.view.dtype) && is_fp8(given.k.view.dtype);
+    scratch_.make_readable(anchor_.q, given.queries, multiplies_fp8 ? given.q.view.dtype : type);
+    scratch_.make_readable(anchor_.k, given.keys, multiplies_fp8 ? given.k.view.dtype : type);
+    scratch_.make_readable(anchor_.v, given.keys, type);
+
+    int rows = 2 * kWarpgroupRows;
+    packing_ = choose_packing(anchor_, rows);
+    if (anchor_.queries.capacity << packing_.log2 <= kWarpgroupRows) rows = kWarpgroupRows;
+    tiling_ = choose_tiling(anchor_, rows, packing_, target);
+    tiles_ = tile_count(anchor_, packing_, tiling_.rows);
+    if (should_split(target)) {
+      plan_split();
+    } else {
+      plan_order(target);
+    }
+  }
+
+  Candidate candidate(const Target& target) const {
+    const double flops = 2 * anchor_.visible_scores() * (tiling_.features + tiling_.value_features);
+    const int64_t batches = anchor_.batches();
+    const double bytes =
+        bytes_of(anchor_.q, anchor_.queries, batches) + bytes_of(anchor_.o, anchor_.queries, batches) + key_bytes();
+    return {.name = format("{}x{}{}", tiling_.rows, tiling_.keys, split_ ? "_split" : ""),
+            .microseconds = roofline_microseconds(flops, bytes, target),
+            .numerical_notes = notes_of(NumericalNote_t::TENSOR_CORE),
+            .scratch_bytes = scratch_.bytes(),
+            .shared_bytes = tiling_.shared_bytes()};
+  }
+
+  std::vector<Action> emit() const {
+    std::vector<Action> actions = preliminaries(anchor_);
+    if (counter_) actions.emplace_back(Fill{*counter_, 1, static_cast<uint32_t>(blocks_)});
+    scratch_.append_copies(actions);
+
+    const Store store = store_for(anchor_.o);
+    hopper::ForwardLaunch params{};
+    Binder binder(params);
+    fill(binder, params, store);
+    const Arguments without_maps = binder.arguments();
+    fill_map(binder, params.q_map, params.q, anchor_.q,
+             {tiling_.features, tiling_.rows >> packing_.log2, 1 << packing_.log2});
+    fill_map(binder, params.k_map, params.k, anchor_.k, {tiling_.features, piece_rows(anchor_.k, tiling_.keys)});
+    fill_map(binder, params.v_map, params.v, anchor_.v, {tiling_.value_features, piece_rows(anchor_.v, tiling_.keys)});
+
+    Functions functions = Functions::of(anchor_);
+    functions.takes_key_pairs = true;
+    StructWriter config = configuration(store);
+    actions.emplace_back(
+        KernelCall{source_of("hopper_attention", "hopper/forward.cuh", "Forward", functions.source(config)),
+                   {.blocks = blocks_,
+                    .threads = (1 + tiling_.consumers()) * kWarpgroupThreads,
+                    .shared_bytes = tiling_.shared_bytes(),
+                    .starts_early = true,
+                    .arguments = functions.appended_to(binder.arguments())}});
+    if (split_) actions.emplace_back(merge_call(params, without_maps));
+    return actions;
+  }
+
+ private:
+  struct Split {
+    Address tiles, softmax, sums;
+    int lanes;
+  };
+
+  int64_t head_groups() const { return anchor_.heads() / packing_.heads; }
+
+  /// The most blocks of keys that all the queries of a sequence see between them.
+  int64_t key_blocks() const { return ceil_div(keys_seen(anchor_, anchor_.queries.capacity), tiling_.keys); }
+
+  /// Splitting costs a second kernel, and gives each tile the keys of the whole sequence. It pays where sequences have
+  /// far more keys than queries, and the tiles are too few, or may be too unequal, to fill the GPU.
+  bool should_split(const Target& target) const {
+    constexpr int kKeysPerQuery = 8;
+    constexpr double kMergeMicroseconds = 6;
+    constexpr double kBytesPerSmMicrosecond = 5e4;
+    if (anchor_.block_mask || anchor_.v.features() % 4 != 0) return false;
+    if (key_blocks() * tiling_.keys < kKeysPerQuery * anchor_.queries.capacity) return false;
+    if (tiles_ * key_blocks() > std::numeric_limits<int>::max() / 2) return false;
+
+    const auto tile_bytes = static_cast<double>(key_blocks() * tiling_.block_bytes());
+    const double tile = tile_bytes / kBytesPerSmMicrosecond;
+    const bool may_be_unequal = anchor_.keys.values && anchor_.batches() > 1 && tiling_.consumers() == 1;
+    if (may_be_unequal && tile > 3 * kMergeMicroseconds) return true;
+    const double rounds = static_cast<double>(tiles_) / target.sm_count;
+    const double memory = std::min(key_bytes(), tile_bytes * static_cast<double>(tiles_)) / kBytesPerMicrosecond;
+    return std::max(rounds * tile, memory) + kMergeMicroseconds < std::ceil(rounds) * tile;
+  }
+
+  double key_bytes() const {
+    return bytes_of(anchor_.k, anchor_.keys, anchor_.batches()) + bytes_of(anchor_.v, anchor_.keys, anchor_.batches());
+  }
+
+  /// Neighbouring heads go to neighbouring blocks, which then read whole pages of memory together.
+  void plan_split() {
+    constexpr int kMostLanes = 8;
+    int lanes = std::min(kMostLanes, sm_count_);
+    while (head_groups() % lanes != 0 || sm_count_ % lanes > sm_count_ / 16) --lanes;
+    blocks_ = std::min<int64_t>(sm_count_ / lanes * lanes, tiles_ * key_blocks());
+    const int64_t rows = 2 * blocks_ * tiling_.rows;
+    split_ = {scratch_.allocate(blocks_ * static_cast<int64_t>(sizeof(hopper::SplitTile))),
+              scratch_.allocate(treadle::bytes_of(Dtype::kFloat32, 2 * rows)),
+              scratch_.allocate(treadle::bytes_of(Dtype::kFloat32, rows * anchor_.v.features())), lanes};
+  }
+
+  /// Tiles of equal cost are dealt in turn. So are those of a problem that is small enough to sort as a whole. Others
+  /// are taken from a counter, which costs a launch to set.
+  void plan_order(const Target& target) {
+    constexpr int kTailRounds = 3;
+    blocks_ = std::min<int64_t>(sm_count_, tiles_);
+    const bool has_ramp = std::max(anchor_.band.left, anchor_.band.right) >= anchor_.keys.capacity &&
+                          std::min(anchor_.band.left, anchor_.band.right) < anchor_.keys.capacity;
+    const bool is_predictable = !anchor_.has_lengths() && !anchor_.block_mask;
+
+    if (is_predictable && !has_ramp) {
+      tail_ = 0;
+    } else if (tiles_ == blocks_ || (is_predictable && key_bytes() <= static_cast<double>(target.l2_bytes) / 2)) {
+      tail_ = tiles_;
+    } else {
+      tail_ = kTailRounds * blocks_;
+      counter_ = scratch_.allocate(sizeof(int));
+    }
+  }
+
+  void fill(Binder& binder, hopper::ForwardLaunch& params, const Store& store) const {
+    binder.fill(params, anchor_);
+    binder.fill(params.o, anchor_.o, store.alignment);
+    params.order.heads = static_cast<int>(head_groups());
+    params.order.section = 1;
+    params.order.tail = static_cast<int>(tail_);
+    params.order.train = 1;
+    if (counter_) binder.point(params.order.counter, *counter_, sizeof(int));
+    if (split_) {
+      binder.point(params.split.tiles, split_->tiles, kVectorBytes);
+      binder.point(params.split.softmax, split_->softmax, kVectorBytes);
+      binder.point(params.split.sums, split_->sums, kVectorBytes);
+      params.split.rows = tiling_.rows;
+      params.split.lanes = split_->lanes;
+    }
+    params.packing = packing_;
+    params.query_alignment = anchor_.block_mask ? device::kMaskBlock : kWarpgroupRows >> packing_.log2;
+    params.key_alignment = anchor_.block_mask ? tiling_.keys : anchor_.drop_probability ? device::Dropout::kTile : 2;
+    for (const TokenTensor* tensor : {&anchor_.k, &anchor_.v}) {
+      if (tensor->page_table) params.key_alignment = std::max(params.key_alignment, piece_rows(*tensor, tiling_.keys));
+    }
+    const bool cannot_note_peaks = split_ || anchor_.weight || anchor_.drop_probability;
+    params.tracks_maxima = params.has_row_maxima || (anchor_.probability_amax && cannot_note_peaks);
+  }
+
+  StructWriter configuration(const Store& store) const {
+    const auto loader = [](const TokenTensor& tensor) { return tensor.page_table ? "PagedKeys" : "ContiguousKeys"; };
+    StructWriter config("Config");
+    config.type("Q", anchor_.q.view.dtype).type("K", anchor_.k.view.dtype).type("V", anchor_.v.view.dtype);
+    config.constant("kRows", tiling_.rows).constant("kKeys", tiling_.keys);
+    config.constant("kFeatures", tiling_.features).constant("kValueFeatures", tiling_.value_features);
+    config.constant("kStages", tiling_.stages).constant("kQueryStages", tiling_.query_stages);
+    config.constant("kHoldsQueries", tiling_.holds_queries);
+    config.constant("kTurns", 0);
+
+    config.constant("kHasDropout", anchor_.drop_probability.has_value());
+    config.constant("kHasAmax", anchor_.output_amax || anchor_.probability_amax);
+    config.type("Schedule", split_ ? "SplitTiles<Config>" : "WholeTiles<Config>");
+    config.type("Walk", anchor_.block_mask ? "BlockMaskWalk<kKeys>" : "BandWalk<kKeys>");
+    config.type("KeyLoader", loader(anchor_.k)).type("ValueLoader", loader(anchor_.v));
+    return config.type("OutputStore", store.policy);
+  }
+
+  KernelCall merge_call(const hopper::ForwardLaunch& params, Arguments arguments) const {
+    const Functions functions{.scalars = &anchor_.scalars};
+    StructWriter config = StructWriter("Config").type("O", anchor_.o.view.dtype);
+    return {source_of("hopper_attention_merge", "hopper/merge.cuh", "Merge", functions.source(config)),
+            {.blocks = blocks_ * params.split.merge_blocks(params.queries.capacity, packing_.log2),
+             .threads = hopper::SplitWorkspace::kMergeThreads,
+             .starts_early = true,
+             .arguments = functions.appended_to(std::move(arguments))}};
+  }
+
+  AttentionForward anchor_;  // With the copies in place of what TMA cannot read.
+  Scratch scratch_;
+  int sm_count_;
+  Tiling tiling_;
+  hopper::Packing packing_{};
+  int64_t tiles_ = 0, blocks_ = 0, tail_ = 0;
+  std::optional<Address> counter_;
+  std::optional<Split> split_;
+};
+
+Offer offer(const Step& step, const Target& target) {
+  const auto* anchor = step.anchor<AttentionForward>();
+  if (anchor == nullptr) return {};
+  const std::optional<Dtype> type = common_16_bit_type({&anchor->q, &anchor->k, &anchor->v});
+  if (!type) {
+    return decline("Q, K and V are {}, {} and {}, but each must be fp8 or the same 16-bit type",
+                   name_of(anchor->q.view.dtype), name_of(anchor->k.view.dtype), name_of(anchor->v.view.dtype));
+  }
+  if (const std::string reason = obstacle(*anchor); !reason.empty()) return {.reason = reason};
+  const auto plan = std::make_shared<const ForwardPlan>(*anchor, *type, target);
+  Candidate candidate = plan->candidate(target);
+  candidate.emit = [plan] { return plan->emit(); };
+  return {{std::move(candidate)}};
+}
+
+}  // namespace
+}  // namespace attention
+
+extern const Engine kHopperAttention{"hopper_attention", Engine::Family::kHopper, attention::offer};
+
+}  // namespace treadle
