@@ -160,29 +160,46 @@ Value Builder::load(const View& view) {
 
 Value Builder::load_host_value(const View& view) { return read({Role::kHostValue, view}); }
 
-void Builder::store(Value value, const View& view) {
+Value Builder::store(Value value, const View& view) {
   value = broadcast(cast(value, view.dtype), view.dims);
-  if (starts_inside_a_byte(view)) return scatter(value, view, offsets_of(view), constant(1, Dtype::kBool));
+  if (starts_inside_a_byte(view)) {
+    scatter(value, view, offsets_of(view), constant(1, Dtype::kBool));
+  } else if (store_at_source(value, view)) {
+    return load(view);
+  } else {
+    store_here(value, view);
+  }
+  return value;
+}
+
+void Builder::store_here(Value value, const View& view) {
   add({.term = {Kind::kStore, view.dtype, {value.id, Term::kNone, Term::kNone}},
        .dims = view.dims,
        .operand = Operand{Role::kStore, view}});
-  if (auto& home = program_.instructions[value.id].home; !home) home = view;
+  contents_.erase(view.buffer);
+  if (auto& home = program_.instructions[value.id].home; !home) {
+    home = view;
+    if (fills_its_buffer(view)) contents_[view.buffer] = value.id;
+  }
 }
 
-void Builder::deliver(Value value, const View& view) {
+bool Builder::fills_its_buffer(const View& view) const {
+  return view.offset == 0 && is_dense(view.dims, view.strides) &&
+         program_.buffers[view.buffer].bytes * 8 == volume(view.dims) * bits_of(view.dtype);
+}
+
+Value Builder::deliver(Value value, const View& view) {
   if (const auto& source = (*this)[value].operand; source && source->role == Role::kLoad) {
     const View& from = source->view;
     Buffer& buffer = program_.buffers[from.buffer];
-    const bool fills_workspace = buffer.slot == Location::kWorkspace && from.offset == 0 &&
-                                 is_dense(from.dims, from.strides) &&
-                                 buffer.bytes * 8 == volume(from.dims) * bits_of(from.dtype);
-    if (fills_workspace && from.dtype == view.dtype && from.dims == view.dims &&
-        same_layout(view.dims, from.strides, view.strides) && view.buffer_alignment >= from.buffer_alignment) {
+    if (buffer.slot == Location::kWorkspace && fills_its_buffer(from) && from.dtype == view.dtype &&
+        from.dims == view.dims && same_layout(view.dims, from.strides, view.strides) &&
+        view.buffer_alignment >= from.buffer_alignment) {
       buffer = program_.buffers[view.buffer];
-      return;
+      return value;
     }
   }
-  store(value, view);
+  return store(value, view);
 }
 
 Value Builder::gather(const View& view, Value offset, Value mask) {
@@ -195,6 +212,7 @@ Value Builder::gather(const View& view, Value offset, Value mask) {
 }
 
 void Builder::scatter(Value value, const View& view, Value offset, Value mask, Block block) {
+  contents_.erase(view.buffer);
   const Dims dims = broadcast_dims(value.dims(), broadcast_dims(offset.dims(), mask.dims()).value()).value();
   const auto [base, distance] = base_of(view, dims);
   if (distance != 0) offset = offset + integer_parameter(distance, Dtype::kInt64);
@@ -215,6 +233,7 @@ View Builder::stored(Value value, const Dims& strides) {
   if (const auto& home = (*this)[value].home; home && same_layout(home->dims, home->strides, strides)) return *home;
   View view = allocate(value.dtype(), value.dims(), strides);
   store(value, view);
+  if (auto& home = program_.instructions[value.id].home; !home) home = view;
   return view;
 }
 
@@ -223,6 +242,7 @@ AxisList Builder::layout_of(Value value) const { return (*this)[value].axis_orde
 void Builder::prefer_layout(Value value, const AxisList& order) { program_.instructions[value.id].layout = order; }
 
 Value Builder::anchor(std::shared_ptr<const Anchor> anchor, const Dims& dims, Dtype dtype) {
+  for (const BufferId buffer : anchor->writes()) contents_.erase(buffer);
   return add({.term = {Kind::kAnchor, dtype}, .dims = dims, .anchor = std::move(anchor)});
 }
 
@@ -255,7 +275,7 @@ Expression Builder::function(const Dims& dims, const std::vector<Value>& placeho
       return self.anchor(static_cast<int>(found - placeholders.begin()), value.dtype());
     }
     if (!depends_on_placeholder(id))
-      return (*this)[value].is_cheap() ? std::nullopt : std::optional(self.load(stored(value)));
+      return (*this)[value].is_cheap() && !(*this)[value].home ? std::nullopt : std::optional(self.load(stored(value)));
     if (!(*this)[value].is_pointwise()) {
       fail(Status::INVALID_VALUE, "a callback may apply only pointwise operations to its own argument");
     }
@@ -267,33 +287,6 @@ Expression Builder::function(const Dims& dims, const std::vector<Value>& placeho
          Expression::kMaxOperands);
   }
   return std::move(writer).release();
-}
-
-Value Builder::review(Value value, const std::function<View(const View&)>& change) {
-  const Instruction& instruction = (*this)[value];
-  if (instruction.is_cheap() && !instruction.home) {
-    std::unordered_map<int, Value> changed;
-    const Dims dims = instruction.dims;
-    const Dims new_dims = change({.dims = dims, .strides = Dims(dims.size())}).dims;
-    for (const int id : std::vector<int>(instruction.recipe)) {
-      Instruction copy = program_.instructions[id];
-      if (copy.dims.empty()) {
-        changed[id] = {this, id};
-        continue;
-      }
-      for (int& argument : copy.term.arguments) {
-        if (argument != Term::kNone) argument = changed[argument].id;
-      }
-      if (auto& operand = copy.operand) operand->view = change(operand->view.broadcast_to(dims));
-      if (copy.term.kind == Kind::kRead) {
-        changed[id] = copy.operand->role == Role::kLoad ? load(copy.operand->view) : read(*copy.operand);
-      } else {
-        changed[id] = add({.term = copy.term, .dims = new_dims, .operand = copy.operand});
-      }
-    }
-    return broadcast(changed[value.id], new_dims);
-  }
-  return load(change(stored(value)));
 }
 
 }  // namespace treadle

@@ -41,9 +41,10 @@ class Builder {
   Value load(const View& view);
   Value load_host_value(const View& view);
   /// Casts and broadcasts the value to the view. Two stores must not overlap; a scatter or an anchor may overwrite one.
-  void store(Value value, const View& view);
+  /// Returns the value that later work should use.
+  Value store(Value value, const View& view);
   /// The same into a caller's buffer. A value that fills a workspace buffer of that layout is made there instead.
-  void deliver(Value value, const View& view);
+  Value deliver(Value value, const View& view);
   /// `offset` counts elements from the view's first. With a block, only its first point writes.
   Value gather(const View& view, Value offset, Value mask);
   void scatter(Value value, const View& view, Value offset, Value mask, Block block = {});
@@ -66,17 +67,27 @@ class Builder {
   /// Throws unless the way from the former to the latter is pointwise.
   Expression function(const Dims& dims, const std::vector<Value>& placeholders, const std::vector<Value>& results);
 
-  /// Applies a change of view to a value: to the loads that it is computed from if that is cheap, else to a copy.
-  Value review(Value value, const std::function<View(const View&)>& change);
+  /// Gives nothing for a view whose strides cannot express the change.
+  using ViewChange = std::function<std::optional<View>(const View&)>;
+  /// Applies a change of view to a value: to the loads that it is computed from if that is cheap, else to its memory.
+  std::optional<Value> review(Value value, const ViewChange& change);
 
  private:
   Value read(Operand operand);
+  void store_here(Value value, const View& view);
+  /// If a cheap value follows a view of some computed value, stores it from that value's own step.
+  bool store_at_source(Value value, const View& view);
+  /// A cheap value over changed views. With `takes_contents`, a load of a whole stored value becomes that value.
+  std::optional<Value> rebuild(Value value, const ViewChange& change, bool takes_contents);
+  std::optional<Value> contents_of(BufferId buffer);
+  bool fills_its_buffer(const View& view) const;
   Value offsets_of(const View& view);
   std::vector<int> recipe_of(const Instruction& instruction) const;
 
   Program program_;
   int node_ = 0;
   std::unordered_multimap<uint64_t, int> by_hash_;
+  std::unordered_map<BufferId, int> contents_;  ///< The buffers that one store fills, and its value.
 };
 
 }  // namespace treadle

@@ -45,7 +45,7 @@ void TensorValues::set(TensorId id, Value value) {
   } else if (is_tiled(tensor)) {
     set_per_block(id, value, {});
   } else {
-    builder_.deliver(value, memory(id));
+    values_[id] = builder_.deliver(value, memory(id));
   }
 }
 

@@ -165,31 +165,21 @@ Value block_reduce(Reducer reducer, Value value, Block block) {
 
 Value permute(Value value, const AxisList& order) {
   if (std::ranges::is_sorted(order)) return value;
-  return value.builder->review(value, [&](const View& view) { return view.permute(order); });
+  return *value.builder->review(value, [&](const View& view) { return view.permute(order); });
 }
 
 Value slice(Value value, int axis, int64_t start, int64_t count, int64_t step) {
   if (start == 0 && step == 1 && count == value.dims()[axis]) return value;
-  return value.builder->review(value, [&](const View& view) { return view.slice(axis, start, count, step); });
+  return *value.builder->review(value, [&](const View& view) { return view.slice(axis, start, count, step); });
 }
 
 Value reshape(Value value, const Dims& dims) {
   Builder& builder = *value.builder;
   const Dims old_dims = value.dims();
   if (old_dims == dims) return value;
-  const auto can_reshape = [&](int id) {
-    const auto& operand = builder[{&builder, id}].operand;
-    return !operand || operand->view.broadcast_to(old_dims).reshape(dims);
-  };
-  const auto fits = [&](const View& view) { return view.reshape(dims).has_value(); };
-  const Instruction& instruction = builder[value];
-  const bool needs_no_copy =
-      instruction.home ? fits(*instruction.home)
-      : instruction.is_cheap()
-          ? std::ranges::all_of(instruction.recipe, can_reshape)
-          : fits({.dims = old_dims, .strides = packed_strides(old_dims, builder.layout_of(value))});
-  if (!needs_no_copy) value = builder.load(builder.stored(value, row_major_strides(old_dims)));
-  return builder.review(value, [&](const View& view) { return view.reshape(dims).value(); });
+  const auto change = [&](const View& view) { return view.reshape(dims); };
+  if (const auto reshaped = builder.review(value, change)) return *reshaped;
+  return builder.load(*change(builder.stored(value, row_major_strides(old_dims))));
 }
 
 Value gather(Value source, const std::vector<Value>& indices) {

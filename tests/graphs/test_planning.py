@@ -66,6 +66,20 @@ def test_a_result_that_is_only_viewed_is_made_in_the_output(device, rng):
     check_intermediate_bytes(device, g, 0)
 
 
+def test_a_convolution_takes_its_pointwise_tail_along(device, rng):
+    def channels_last(n, c, h, w):
+        return rng.standard_normal((n, h, w, c), F32).transpose(0, 3, 1, 2)
+
+    x, w, bias, residual = (channels_last(*shape) for shape in ((2, 8, 5, 6), (4, 8, 1, 1), (1, 4, 1, 1), (2, 4, 5, 6)))
+    g = device.graph()
+    y = g.output(g.bias(g.conv_fprop(g.input(x), g.input(w), [0, 0], [1, 1], [1, 1]), g.input(bias)), F32)
+    results = g.run(y, g.output(g.relu(g.add(y, g.input(residual))), F32))
+    exact = np.einsum("nchw,kc->nkhw", widen(x), w[..., 0, 0]) + bias
+    np.testing.assert_allclose(results, [exact, np.maximum(exact + residual, 0)], atol=1e-5)
+    assert len(steps_of(g)) == 1
+    check_intermediate_bytes(device, g, 0)
+
+
 def test_a_chain_reuses_its_workspace(device, rng):
     x, shift = rng.standard_normal((1, 16, 16), F32), np.roll(np.eye(16, dtype=F32), 1, 1)[None]
     g = device.graph()
@@ -82,7 +96,9 @@ def test_an_output_that_overwrites_its_input_is_not_computed_twice(device, rng):
     old = g.input(residual)
     total = g.output(g.add(g.input(x), old), F32, in_place_of=old)
     y = g.output(g.add(g.matmul(total, g.input(w)), total), F32)
-    np.testing.assert_allclose(g.run(y), (widen(x) + residual) @ w + x + residual, atol=1e-5)
+    y, flipped = g.run(y, g.output(g.transpose(g.neg(total), [0, 2, 1]), like=x))
+    np.testing.assert_allclose(y, (widen(x) + residual) @ w + x + residual, atol=1e-5)
+    np.testing.assert_array_equal(flipped, -(x + residual).swapaxes(1, 2))
 
 
 def test_more_operands_than_one_kernel_takes(device, rng):
