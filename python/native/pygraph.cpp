@@ -76,6 +76,7 @@ TensorPtr PyGraph::tensor_like_array(nb::handle array) {
 
 std::vector<TensorPtr> PyGraph::add(detail::NodeRecord& node, const std::vector<std::pair<std::string, int>>& results) {
   std::vector<detail::Result> ports;
+  ports.reserve(results.size());
   for (const auto& [port, position] : results) ports.push_back({interned(port.c_str()), position});
   std::vector<TensorPtr> tensors(ports.size());
   const error_t error = state_.description.add(std::move(node), ports.data(), tensors.data(), ports.size());
