@@ -25,6 +25,15 @@ add_dependencies(_compiled_module treadle_package_library)
 set_target_properties(_compiled_module PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY ${package} INSTALL_RPATH $ORIGIN BUILD_WITH_INSTALL_RPATH ON LINK_DEPENDS_NO_SHARED ON)
 
+# Imported first, we would load the system's libstdc++, and a PyTorch that needs its own newer one would then fail.
+include(CheckLinkerFlag)
+check_linker_flag(CXX -static-libstdc++ TREADLE_HAS_STATIC_LIBSTDCXX)
+if(TREADLE_HAS_STATIC_LIBSTDCXX)
+  foreach(target treadle _compiled_module)
+    target_link_options(${target} PRIVATE -static-libstdc++ LINKER:--exclude-libs,ALL)
+  endforeach()
+endif()
+
 nanobind_add_stub(treadle_stub MODULE _compiled_module OUTPUT ${package}/_compiled_module.pyi
   PYTHON_PATH ${package} DEPENDS _compiled_module INCLUDE_PRIVATE)
 

@@ -88,6 +88,12 @@ def test_import_needs_no_array_library_and_no_gpu():
     python("-c", "import sys, treadle; treadle.pygraph(); assert not {'torch', 'numpy'} & set(sys.modules)", **NO_GPU)
 
 
+def test_importing_treadle_first_leaves_the_choice_of_libstdcxx_to_pytorch(build_dir):
+    if "TREADLE_HAS_STATIC_LIBSTDCXX:INTERNAL=1" not in (build_dir / "CMakeCache.txt").read_text():
+        pytest.skip("this toolchain has no static libstdc++")
+    python("-c", "import treadle; assert 'libstdc++' not in open('/proc/self/maps').read()", **NO_GPU)
+
+
 def test_as_cudnn_runs_a_script_with_its_arguments(tmp_path):
     script = tmp_path / "script.py"
     script.write_text(
