@@ -33,7 +33,7 @@ thread_local std::vector<CUcontext> context_stack;
 
 int sm_count() {
   const char* setting = std::getenv("TREADLE_EMULATED_SMS");
-  const int sms = setting ? std::atoi(setting) : kDefaultSms;
+  const int sms = setting ? int(std::strtol(setting, nullptr, 10)) : kDefaultSms;
   if (sms < 1) fault("TREADLE_EMULATED_SMS must be a positive number, not '", setting, "'");
   return sms;
 }

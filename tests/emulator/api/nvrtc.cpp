@@ -135,6 +135,6 @@ nvrtcResult nvrtcGetCUBINSize(nvrtcProgram program, size_t* bytes) {
 }
 
 nvrtcResult nvrtcGetCUBIN(nvrtcProgram program, char* image) {
-  std::memcpy(image, program->image.data(), program->image.size());
+  program->image.copy(image, program->image.size());
   return NVRTC_SUCCESS;
 }

@@ -34,7 +34,7 @@ struct Fault : std::runtime_error {
 
 // The parts are passed by value so that callers on hot paths need not keep them in memory.
 template <class... Parts>
-[[noreturn, gnu::cold, gnu::noinline]] void fault(Parts... parts) {
+[[noreturn, gnu::cold, gnu::noinline]] void fault(Parts... parts) {  // NOLINT(performance-unnecessary-value-param)
   throw Fault(concat(parts...));
 }
 

@@ -42,6 +42,7 @@ std::string read_file(const fs::path& path) {
 
 ProcessResult run_process(std::vector<std::string> arguments, const TemporaryDirectory& directory) {
   std::vector<char*> pointers;
+  pointers.reserve(arguments.size() + 1);
   for (std::string& argument : arguments) pointers.push_back(argument.data());
   pointers.push_back(nullptr);
 

@@ -36,7 +36,7 @@ Kernel& Module::kernel(const std::string& name) {
 
 std::string Module::source_lines(const CallStack& stack) const {
   link_map* own;
-  dlinfo(handle_, RTLD_DI_LINKMAP, &own);
+  dlinfo(handle_, RTLD_DI_LINKMAP, static_cast<void*>(&own));
   const TemporaryDirectory directory;
   std::vector<std::string> command{"addr2line", "--inlines", "-e", directory.write("kernel.so", image_)};
   const size_t options = command.size();

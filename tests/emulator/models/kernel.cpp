@@ -41,6 +41,7 @@ void nanosleep(uint32_t) {
 }  // namespace treadle::kernels::ptx
 
 // Kernels are compiled with -fsanitize=integer-divide-by-zero, which calls this where the host would raise SIGFPE.
+// NOLINTNEXTLINE(bugprone-reserved-identifier)
 extern "C" void __ubsan_handle_divrem_overflow(void*, void*, void*) {
   treadle::emulator::fault("an integer division by zero");
 }

@@ -55,10 +55,11 @@ void multiply_add_at_depth(SumColumn* sums, int columns, Matrix a, Matrix b) {
   const int k_stride = b.major == Major::kK ? 1 : columns;
   for (int first = 0; first < columns; first += kAtOnce) {
     Floats products[kAtOnce] = {};
-    for (int k = 0; k < kDepth; ++k)
+    for (int k = 0; k < kDepth; ++k) {
 #pragma GCC unroll 8
       for (int i = 0; i < kAtOnce; ++i)
         products[i] += a_columns[k] * b_values[(first + i) * column_stride + k * k_stride];
+    }
 #pragma GCC unroll 8
     for (int i = 0; i < kAtOnce; ++i) {
       if (a.type == Operand::kInt8)

@@ -18,6 +18,7 @@ inline float flush(float x) { return __builtin_fabsf(x) < __FLT_MIN__ ? __builti
 }  // namespace model
 
 // Threads switch only inside the models, so a plain update is atomic.
+// NOLINTBEGIN(bugprone-macro-parentheses): T is a type.
 #define TREADLE_ATOMIC(name, T, updated)     \
   inline T name(T* pointer, T value) {       \
     model::write_global(pointer, sizeof(T)); \
@@ -25,6 +26,7 @@ inline float flush(float x) { return __builtin_fabsf(x) < __FLT_MIN__ ? __builti
     *pointer = updated;                      \
     return old;                              \
   }
+// NOLINTEND(bugprone-macro-parentheses)
 #define TREADLE_INTEGER_ATOMIC(name, updated) \
   TREADLE_ATOMIC(name, uint32_t, updated) TREADLE_ATOMIC(name, int32_t, updated)
 
