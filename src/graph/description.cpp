@@ -24,8 +24,16 @@ double real_of(const Json& json) {
   return json == "-inf" ? -INFINITY : json.get<double>();
 }
 
-const Json::array_t& array_of(const Json& json) { return json.get_ref<const Json::array_t&>(); }
-const Json::object_t& object_of(const Json& json) { return json.get_ref<const Json::object_t&>(); }
+const Json::array_t& array_of(const Json& json) {
+  if (!json.is_array()) fail(kBad, "the graph description has {:.40} where an array belongs", dump_json(json));
+  return json.get_ref<const Json::array_t&>();
+}
+
+const Json::object_t& object_of(const Json& json) {
+  if (!json.is_object()) fail(kBad, "the graph description has {:.40} where an object belongs", dump_json(json));
+  return json.get_ref<const Json::object_t&>();
+}
+
 TensorId id_of(const Json& json) { return static_cast<TensorId>(integer_of(json, 0, INT32_MAX)); }
 
 Dims dims_of(const Json& json) {
@@ -37,8 +45,21 @@ Dims dims_of(const Json& json) {
 int64_t enumerator_of(const Json& json, std::string_view type, std::span<const char* const> names) {
   const auto found = std::ranges::find(names, json.get<std::string>());
   if (found == names.end())
-    fail(kBad, "the graph description has {:.40}, which is no value of {}", dump_json(json), type);
+    fail(kBad, "the graph description has {:.40}, which is no value of {}; those are {}", dump_json(json), type,
+         join(std::vector<std::string>(names.begin(), names.end()), ", "));
   return found - names.begin();
+}
+
+/// Calls `read`, and puts `place` before its errors, so that they spell out the way to the faulty value.
+template <class Read>
+void within(std::string_view place, Read read) {
+  try {
+    read();
+  } catch (const Json::exception& error) {
+    fail(kBad, "{:.40}: {}", place, message_of(error));
+  } catch (const Error& error) {
+    fail(error.status(), "{:.40}: {}", place, error.what());
+  }
 }
 
 /// Calls `visit(key, field)` for each field that is stored as it is.
@@ -101,17 +122,35 @@ class FieldReader {
 
   template <class T>
   void operator()(const char* key, T& field) {
-    const Json* json = find(key);
-    if (json == nullptr) return;
-    if constexpr (std::is_enum_v<T>) {
-      field = static_cast<T>(enumerator_of(*json, EnumNames<T>::kName, EnumNames<T>::kValues));
-    } else if constexpr (std::is_same_v<T, Dims>) {
-      field = dims_of(*json);
-    } else if constexpr (std::is_same_v<T, int64_t>) {
-      field = integer_of(*json);
-    } else {
-      field = json->get<T>();
-    }
+    optional(key, [&](const Json& json) {
+      if constexpr (std::is_enum_v<T>) {
+        field = static_cast<T>(enumerator_of(json, EnumNames<T>::kName, EnumNames<T>::kValues));
+      } else if constexpr (std::is_same_v<T, Dims>) {
+        field = dims_of(json);
+      } else if constexpr (std::is_same_v<T, int64_t>) {
+        field = integer_of(json);
+      } else {
+        field = json.get<T>();
+      }
+    });
+  }
+
+  template <class Read>
+  void optional(const char* key, Read read) {
+    if (const Json* json = find(key)) within(key, [&] { read(*json); });
+  }
+
+  template <class Read>
+  void each_member(const char* key, Read read) {
+    optional(key, [&](const Json& object) {
+      for (const auto& member : object_of(object)) within(member.first, [&] { read(member.first, member.second); });
+    });
+  }
+
+  template <class T>
+  void list(const char* key, std::vector<T>& items, T (*read)(const Json&)) {
+    for (const Json& item : array_of(at(key)))
+      within(format("{}[{}]", key, items.size()), [&] { items.push_back(read(item)); });
   }
 
   void refuse_other_keys() const {
@@ -143,10 +182,10 @@ Tensor tensor_of(const Json& json) {
   Tensor tensor;
   FieldReader fields(json);
   for_each_field(tensor, std::ref(fields));
-  if (const Json* uid = fields.find("uid")) tensor.uid = integer_of(*uid);
-  if (const Json* offsets = fields.find("ragged_offset")) tensor.ragged_offset = id_of(*offsets);
-  if (const Json* real = fields.find("real")) tensor.embedded = real_of(*real);
-  if (const Json* integer = fields.find("integer")) tensor.embedded = integer_of(*integer);
+  fields.optional("uid", [&](const Json& uid) { tensor.uid = integer_of(uid); });
+  fields.optional("ragged_offset", [&](const Json& offsets) { tensor.ragged_offset = id_of(offsets); });
+  fields.optional("real", [&](const Json& real) { tensor.embedded = real_of(real); });
+  fields.optional("integer", [&](const Json& integer) { tensor.embedded = integer_of(integer); });
   fields.refuse_other_keys();
   return tensor;
 }
@@ -189,14 +228,14 @@ Node node_of(const Json& json) {
   Node node = make_node(fields.at("op").get<std::string>(), "");
   fields("name", node.name);
   fields("compute_data_type", node.compute_type);
-  for (const auto& [port, ids] : object_of(fields.at("inputs"))) {
+  fields.each_member("inputs", [&](std::string_view port, const Json& ids) {
     for (const Json& id : array_of(ids)) add_input(node, port, id_of(id));
-  }
-  for (const auto& [port, id] : object_of(fields.at("outputs"))) set_output(node, port, id_of(id));
-  for (const auto& [name, value] : object_of(fields.at("attributes"))) {
+  });
+  fields.each_member("outputs", [&](std::string_view port, const Json& id) { set_output(node, port, id_of(id)); });
+  fields.each_member("attributes", [&](std::string_view name, const Json& value) {
     const AttributeDef& definition = attribute_definition(node, name);
     set_attribute(node, definition, attribute_of(definition, value));
-  }
+  });
   fields.refuse_other_keys();
   return node;
 }
@@ -233,8 +272,8 @@ Graph graph_from_json(std::string_view text) {
     }
     Graph graph;
     for_each_field(graph, std::ref(fields));
-    for (const Json& tensor : array_of(fields.at("tensors"))) graph.tensors.push_back(tensor_of(tensor));
-    for (const Json& node : array_of(fields.at("nodes"))) graph.nodes.push_back(node_of(node));
+    fields.list("tensors", graph.tensors, tensor_of);
+    fields.list("nodes", graph.nodes, node_of);
     fields.refuse_other_keys();
     return graph;
   });

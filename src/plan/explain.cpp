@@ -39,6 +39,9 @@ std::string digest(const std::string& report) {
   return kept;
 }
 
+/// Graphviz refuses strings of 16 KB.
+std::string shortened(std::string_view name) { return format("{:.200}", name); }
+
 std::string dot_string(std::string_view text) {
   std::string escaped = "\"";
   for (const char letter : text) {
@@ -58,7 +61,8 @@ std::string node_statement(const Graph& graph, int index) {
     if (const auto* value = std::get_if<int64_t>(&node.attributes[*mode]))
       kind += format(" {}", node.op->attributes[*mode].enum_values[*value]);
   }
-  return format("  n{} [shape=box, style=rounded, label={}];\n", index, dot_string(format("{}\n{}", node.name, kind)));
+  return format("  n{} [shape=box, style=rounded, label={}];\n", index,
+                dot_string(format("{}\n{}", shortened(node.name), kind)));
 }
 
 }  // namespace
@@ -94,7 +98,7 @@ std::string explain(const Plan& plan) {
 
 std::string to_dot(const Graph& graph, const Plan* plan) {
   std::string text = format("digraph {} {{\n  node [fontname=Helvetica];\n  edge [fontname=Helvetica, fontsize=10];\n",
-                            dot_string(graph.name));
+                            dot_string(shortened(graph.name)));
   // A node that several steps have a share in is drawn in the last of them.
   std::vector<int> step_of(graph.nodes.size(), -1);
   for (int step = 0; plan != nullptr && step < std::ssize(plan->choices()); ++step) {
@@ -115,7 +119,7 @@ std::string to_dot(const Graph& graph, const Plan* plan) {
   std::vector<std::string> origins(graph.tensors.size());
   const auto declare = [&](TensorId id) {
     text += format("  t{} [shape=plaintext, label={}];\n", id,
-                   dot_string(format("{}\n{}", graph.tensors[id].name, shape_of(id))));
+                   dot_string(format("{}\n{}", shortened(graph.tensors[id].name), shape_of(id))));
     return format("t{}", id);
   };
   for (int node = 0; node < std::ssize(graph.nodes); ++node) {

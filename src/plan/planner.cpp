@@ -59,6 +59,7 @@ void Planner::rank() {
   });
   if (!ranked.empty()) why_none_ = "none was asked for; call create_execution_plans";
 
+  reshaped_.clear();
   by_engine_.clear();
   for (const Engine* engine : all_engines()) {
     Plans led;

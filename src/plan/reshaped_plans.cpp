@@ -26,8 +26,10 @@ Graph with_shapes(Graph graph, const std::vector<ShapeOverride>& overrides) {
   return graph;
 }
 
-std::shared_ptr<const Plan> plan_like(const Plan& model, const Filters& filters,
-                                      const std::vector<ShapeOverride>& overrides) {
+std::shared_ptr<const Plan> plan_like(const Plan& model, Filters filters, const std::vector<ShapeOverride>& overrides) {
+  // The caller read the model's notes, so they must hold for every shape.
+  filters.deselected_numerical |=
+      notes_of(NumericalNote_t::NONDETERMINISTIC, NumericalNote_t::DOWN_CONVERT_INPUTS) & ~model.numerical_notes();
   const Schedule& built = model.schedule();
   const auto schedule =
       make_schedule(std::make_shared<CheckedGraph>(with_shapes(built.source->graph, overrides)), built.target, filters);
@@ -63,6 +65,12 @@ std::shared_ptr<const Plan> ReshapedPlans::get(const Plan& model, const Filters&
     recency_.pop_back();
   }
   return recency_.front().second;
+}
+
+void ReshapedPlans::clear() {
+  const std::scoped_lock lock(mutex_);
+  index_.clear();
+  recency_.clear();
 }
 
 }  // namespace treadle

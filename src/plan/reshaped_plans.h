@@ -20,6 +20,8 @@ class ReshapedPlans {
  public:
   /// A built plan. It makes the same choices as `model` where it can, so that it needs no other kernels.
   std::shared_ptr<const Plan> get(const Plan& model, const Filters& filters, std::vector<ShapeOverride> overrides);
+  /// Call it when models may be destroyed or the filters change: a model is known only by its address.
+  void clear();
 
  private:
   using Key = std::pair<const Plan*, std::vector<ShapeOverride>>;

@@ -29,6 +29,16 @@ void for_each_setting(auto& filters, auto visit) {
   visit("deselected_numerical_notes", filters.deselected_numerical);
   visit("deselected_names", filters.deselected_names);
   visit("shared_memory_limit", filters.shared_limit);
+  visit("workspace_limit", filters.workspace_limit);
+}
+
+template <class T>
+void read_setting(const Json& json, T& setting) {
+  if constexpr (std::is_integral_v<T>) {
+    setting = static_cast<T>(integer_of(json, std::numeric_limits<T>::min(), std::numeric_limits<T>::max()));
+  } else {
+    json.get_to(setting);
+  }
 }
 
 }  // namespace
@@ -36,9 +46,7 @@ void for_each_setting(auto& filters, auto visit) {
 std::string store_plan(Planner& planner) {
   const Plan& plan = planner.plan(Planner::kSelected);
   plan.build();
-  Json settings{{"plan", plan.name()},
-                {"sm_limit", planner.placement().sm_limit},
-                {"workspace_limit", planner.filters().workspace_limit}};
+  Json settings{{"plan", plan.name()}, {"sm_limit", planner.placement().sm_limit}};
   for_each_setting(planner.filters(), [&](const char* key, const auto& field) { settings[key] = field; });
 
   std::map<std::string, const Kernel*> kernels;
@@ -60,8 +68,7 @@ std::unique_ptr<Planner> restore_plan(std::string_view bytes, Placement placemen
   auto planner = std::make_unique<Planner>(graph_from_json(fields[0]));
   Filters filters;
   const std::string name = read_json(fields[1], kFormat.what, [&](const Json& settings) {
-    for_each_setting(filters, [&](const char* key, auto& field) { settings.at(key).get_to(field); });
-    filters.workspace_limit = integer_of(settings.at("workspace_limit"));
+    for_each_setting(filters, [&](const char* key, auto& field) { read_setting(settings.at(key), field); });
     if (placement.sm_limit == 0)
       placement.sm_limit = static_cast<int>(integer_of(settings.at("sm_limit"), 0, INT32_MAX));
     return settings.at("plan").get<std::string>();

@@ -30,6 +30,11 @@ Json parse_json(std::string_view text, std::string_view what) {
 
 std::string dump_json(const Json& json) { return json.dump(-1, ' ', false, Json::error_handler_t::replace); }
 
+std::string message_of(const Json::exception& error) {
+  const std::string_view text = error.what();
+  return Json::parse(dump_json(text.substr(text.find(' ') + 1, 300))).get<std::string>();
+}
+
 int64_t integer_of(const Json& json, int64_t lowest, int64_t highest) {
   const bool fits = json.is_number_unsigned() ? json.get<uint64_t>() <= INT64_MAX : json.is_number_integer();
   if (!fits || json.get<int64_t>() < lowest || json.get<int64_t>() > highest) {

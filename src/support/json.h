@@ -16,13 +16,16 @@ inline constexpr int kMaxJsonNesting = 16;
 Json parse_json(std::string_view text, std::string_view what);
 std::string dump_json(const Json& json);
 
+/// The library's message quotes its input, which may not be UTF-8.
+std::string message_of(const Json::exception& error);
+
 /// Calls `read(json)`, and reports a missing key or a wrong type as bad input.
 template <class Read>
 auto read_json(std::string_view text, std::string_view what, Read read) {
   try {
     return read(parse_json(text, what));
   } catch (const Json::exception& error) {
-    fail(Status::UNSUPPORTED_GRAPH_FORMAT, "the {} is malformed: {:.300}", what, error.what());
+    fail(Status::UNSUPPORTED_GRAPH_FORMAT, "the {} is malformed: {}", what, message_of(error));
   }
 }
 
