@@ -1,0 +1,91 @@
+"""A graph for each kind of tuned kernel, at sizes that real models have.
+
+Run as a program, it builds one for an H100, which need not be there, and prints `explain()` for the default plan or,
+with --every-plan, for all of them.
+"""
+
+import argparse
+
+import treadle
+from treadle import data_type as types
+from treadle import norm_forward_phase as phase
+
+GRAPHS = {}
+
+
+def case(**variants):
+    """Registers a function of (graph, *arguments), which returns the outputs, once for each variant."""
+
+    def register(function):
+        GRAPHS.update({f"{function.__name__}_{name}": (function, values) for name, values in variants.items()})
+
+    return register
+
+
+def weights(g, k, n, dtype=None, count=1):
+    return g.tensor([count, k, n], [k * n, 1, k], dtype)
+
+
+@case(
+    large=(8192, 8192, 8192, types.BFLOAT16),
+    skinny=(8, 8192, 4096, types.BFLOAT16),
+    fp8=(8192, 8192, 8192, types.FP8_E4M3),
+    fp32=(4096, 4096, 4096, types.FLOAT),
+)
+def matmul(g, m, n, k, dtype):
+    return [g.matmul(g.tensor([1, m, k], data_type=dtype), weights(g, k, n, dtype))]
+
+
+@case(bias_gelu=(), swiglu=(True,))
+def epilogue(g, is_gated=False):
+    x = g.tensor([1, 4096, 4096])
+    product = g.matmul(x, weights(g, 4096, 8192))
+    if is_gated:
+        return [g.mul(g.swish(product), g.matmul(x, weights(g, 4096, 8192)))]
+    return [g.gelu(g.add(product, g.tensor([1, 1, 8192])))]
+
+
+@case(fp8=())
+def block_scaled_matmul(g):
+    a, a_scales = g.tensor([1, 4096, 7168], data_type=types.FP8_E4M3), weights(g, 4096, 56, types.FLOAT)
+    b, b_scales = weights(g, 7168, 4096, types.FP8_E4M3), weights(g, 56, 32, types.FLOAT)
+    return [
+        g.matmul(g.block_scale_dequantize(a, a_scales, [1, 128]), g.block_scale_dequantize(b, b_scales, [128, 128]))
+    ]
+
+
+@case(forward=())
+def moe(g):
+    choices = g.tensor([8192, 8], data_type=types.INT32), g.tensor([8192, 8], data_type=types.FLOAT)
+    return g.moe_mlp(g.tensor([8192, 2048]), g.tensor([64, 2048, 2048]), g.tensor([64, 2048, 1024]), *choices)
+
+
+@case(narrow=(128,), wide=(8192,))
+def rms_norm(g, width):
+    return g.rmsnorm(phase.TRAINING, g.tensor([16384, width]), g.tensor([1, width]), epsilon=1e-5)
+
+
+@case(wide=(4096,))
+def layer_norm_backward(g, width):
+    statistics = [g.tensor([16384, 1], data_type=types.FLOAT) for _ in range(2)]
+    return g.layernorm_backward(g.tensor([16384, width]), g.tensor([16384, width]), g.tensor([1, width]), *statistics)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("graph", choices=GRAPHS)
+    parser.add_argument("--every-plan", action="store_true")
+    options = parser.parse_args()
+
+    function, arguments = GRAPHS[options.graph]
+    g = treadle.pygraph(options.graph, types.BFLOAT16, types.FLOAT, types.FLOAT, sm_version=90)
+    for output in filter(None, function(g, *arguments)):
+        output.set_output(True)
+    g.build([treadle.heur_mode.A])
+    for index in range(g.get_execution_plan_count() if options.every_plan else 1):
+        g.build_plan_at_index(index)
+        print(g.explain())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+"""What the emulator cannot see: with the real compilers, tuned kernels must not spill registers or serialise wgmma."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import compiled_graphs
+import pytest
+
+pytestmark = [pytest.mark.devices("cpu"), pytest.mark.usefixtures("device")]
+each_compiler = pytest.mark.parametrize("major", [13, 12], ids=["nvrtc13", "nvrtc12"])
+
+
+def find_nvrtc(major):
+    """From pip, or else from the CUDA toolkit."""
+    name, toolkit = f"libnvrtc.so.{major}", Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
+    found = [path for folder in sys.path for path in Path(folder).glob(f"nvidia/*/lib/{name}")]
+    found += toolkit.glob(f"lib*/{name}")
+    return str(found[0]) if found else pytest.skip(f"NVRTC {major} is not installed")
+
+
+def explain(graph, major, *options):
+    """In a process of its own, since one process has one compiler."""
+    environment = os.environ | {"TREADLE_NVRTC_LIBRARY": find_nvrtc(major), "TREADLE_DRIVER_LIBRARY": "none"}
+    command = [sys.executable, compiled_graphs.__file__, graph, *options]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    return re.split(r"^(?=plan )", done.stdout, flags=re.MULTILINE)[1:]
+
+
+def complaints(plan):
+    """ptxas's words about the plan's tuned kernels."""
+    kernels = re.findall(r"^kernel (\w+):.*\n((?:    .*\n)+)", plan, re.MULTILINE)
+    assert kernels and all("spill stores" in report for _, report in kernels), plan
+    return [
+        f"{plan.split()[1]}: {name}: {line.strip()}"
+        for name, report in kernels
+        for line in report.splitlines()
+        if not name.startswith("generic") and re.search(r"\(C75\d\d\)|[1-9]\d* bytes spill", line)
+    ]
+
+
+@each_compiler
+@pytest.mark.parametrize("graph", compiled_graphs.GRAPHS)
+def test_tuned_kernels_compile_cleanly(graph, major, slow):
+    plans = explain(graph, major, *["--every-plan"] * slow)
+    assert not re.search(r"^step .* runs on generic_(matmul|attention)", plans[0], re.MULTILINE), plans[0]
+    assert not [complaint for plan in plans for complaint in complaints(plan)]
+
+
+@each_compiler
+def test_the_first_compiler_on_the_path_is_used_and_shown(major):
+    folders = [str(Path(find_nvrtc(version)).parent) for version in (major, 12, 13)]
+    settings = {
+        "TREADLE_LIBRARY_PATH": ":".join(folders),
+        "TREADLE_NVRTC_LIBRARY": "",
+        "TREADLE_DRIVER_LIBRARY": "none",
+    }
+    report = subprocess.check_output([sys.executable, "-m", "treadle", "info", "--json"], env=os.environ | settings)
+    assert json.loads(report)["libraries"]["nvrtc"]["version"].startswith(f"{major}.")
