@@ -43,9 +43,15 @@ void choose_runs(TeamKernel& kernel) {
   kernel.tail_width = kernel.results();
 }
 
-/// The most lanes side by side that waste few at the end of the kept axes.
-int choose_columns(int64_t kept) {
+/// The most lanes side by side that waste few at the end of the kept axes. Where there is so little to read that
+/// latency is what counts, just a sector's worth: more blocks then have results of their own, and need no split.
+int choose_columns(const TeamKernel& kernel) {
+  constexpr int64_t kLittleBytes = 8 << 20;
+  const int64_t kept = kernel.kept();
   int columns = static_cast<int>(std::min<int64_t>(ceil_power_of_two(kept), kWarpThreads));
+  if (kernel.body.bytes_moved() <= kLittleBytes) {
+    return std::min(columns, kernel.runs_in_sector());
+  }
   while (columns > 8 && round_up(kept, columns) * 8 > kept * 9) columns /= 2;
   return columns;
 }
@@ -112,7 +118,7 @@ void add_reduction(const Expression& body, const Reduction& reduction, const Tar
     add_yield(kernel.body, i, {yielded[kernel.inputs[i].yield], Term::kNone, Term::kNone});
   }
   choose_runs(kernel);
-  if (kernel.fastest == Fastest::kKept) kernel.columns = choose_columns(kernel.kept());
+  if (kernel.fastest == Fastest::kKept) kernel.columns = choose_columns(kernel);
   choose_members(kernel);
   kernel.splits = choose_splits(kernel, target);
 
@@ -143,8 +149,7 @@ KernelCall finishing_call(const std::vector<View>& states, const std::vector<Red
   kernel.inputs = inputs;
   kernel.is_general = true;
   kernel.mapping.runs = states.size() > 4 ? 2 : 8;
-  // The states are in L2, so latency is what counts: a sector's width of results for each block.
-  kernel.columns = static_cast<int>(std::min<int64_t>(ceil_power_of_two(kernel.kept()), 8));
+  kernel.columns = choose_columns(kernel);
   choose_members(kernel);
   return call_of(std::move(kernel), "reduce_finish", target);
 }

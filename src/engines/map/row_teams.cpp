@@ -7,7 +7,6 @@ namespace {
 
 constexpr int kLargestCluster = 8;  // The portable limit.
 constexpr int kLargestLoneTeam = 512;
-constexpr int kSectorBits = 256;
 
 /// A power of two within a warp, else whole warps.
 int64_t team_size(int64_t threads) {
@@ -34,8 +33,8 @@ bool choose_members(TeamKernel& kernel, RowBudget budget, int least_members, con
 double merit(const TeamKernel& kernel) {
   const int points = kernel.mapping.runs * kernel.mapping.width;
   const double filled = static_cast<double>(kernel.reduced()) / (kernel.members * kernel.mapping.runs);
-  const double request_bits = kernel.members * kernel.mapping.width * major_bits(kernel.body);
-  return filled * std::min(request_bits / (2 * kSectorBits), 1.0) * points / (points + 2);
+  const double sectors_in_request = static_cast<double>(kernel.members) / kernel.runs_in_sector();
+  return filled * std::min(sectors_in_request / 2, 1.0) * points / (points + 2);
 }
 
 bool choose_along_rows(TeamKernel& kernel, RowBudget budget, int least_members, const Target& target) {
@@ -69,7 +68,7 @@ bool choose_across_rows(TeamKernel& kernel, RowBudget budget, const Target& targ
   const int most_runs = std::clamp(budget.points / kernel.mapping.width, 1, 32);
   kernel.mapping.runs = kernel.reduced() <= 16 ? std::min(most_runs, 4) : most_runs;
   const int64_t members = ceil_power_of_two(ceil_div(kernel.reduced(), kernel.mapping.runs));
-  const int in_sector = std::clamp(kSectorBits / (kernel.mapping.width * major_bits(kernel.body)), 1, kWarpThreads / 2);
+  const int in_sector = std::min(kernel.runs_in_sector(), kWarpThreads / 2);
   const int64_t wanted = std::clamp<int64_t>(kBlockThreads / members, 2 * in_sector, kWarpThreads);
   for (const int64_t columns : {wanted, int64_t{in_sector}}) {
     kernel.columns = static_cast<int>(std::min(columns, ceil_power_of_two(kernel.kept())));

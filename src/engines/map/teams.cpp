@@ -24,6 +24,11 @@ int64_t TeamKernel::kept() const { return volume(body.dims, ~reduced_axes()) / r
 
 int64_t TeamKernel::reduced() const { return volume(body.dims, reduced_axes()) / (mapping.width / results()); }
 
+int TeamKernel::runs_in_sector() const {
+  constexpr int kSectorBits = 256;
+  return std::max(kSectorBits / (mapping.width * major_bits(body)), 1);
+}
+
 bool TeamKernel::allows_runs(int runs) const {
   return fastest == Fastest::kKept || mapping.width > 1 || runs < kernels::map::kStretchRuns ||
          reduced() >= kWarpThreads * runs;

@@ -35,6 +35,7 @@ struct TeamKernel {
   int results() const { return fastest == Fastest::kKept ? mapping.width : 1; }
   /// Whether threads can take `runs` each: see kStretchRuns.
   bool allows_runs(int runs) const;
+  int runs_in_sector() const;
   int threads() const { return teams * members * columns; }
   /// Groups of blocks that have results of their own.
   int64_t tiles() const { return ceil_div(kept(), teams * columns); }

@@ -80,8 +80,11 @@ void decompose_backward(Lowering& op, Form form, GradientPorts ports) {
   // A scale that is constant along the row comes out of the row sums, which then serve its gradient too.
   const bool scale_is_per_row = (scale_axes & form.axes) == 0;
   const Value weighted = scale_is_per_row ? dy : dy * scale;
-  Value dx = weighted - normal * mean(weighted * normal, form.axes);
-  if (form.is_centered) dx = dx - mean(weighted, form.axes);
+  // Both sums come before any use of either, so that one pass serves them if the rows are too long to hold.
+  const Value slope = mean(weighted * normal, form.axes);
+  const Value level = form.is_centered ? mean(weighted, form.axes) : Value{};
+  Value dx = weighted - normal * slope;
+  if (form.is_centered) dx = dx - level;
   op.out("DX", dx * (scale_is_per_row ? statistics.inverse_deviation * scale : statistics.inverse_deviation));
 
   const auto gradient = [&](Value terms) {
