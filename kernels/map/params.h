@@ -13,6 +13,7 @@ struct WideDivisor {
 };
 
 inline constexpr int kBlockThreads = 256;
+inline constexpr int kSectorBits = 256;
 
 struct PointwiseShape {
   int64_t runs;
@@ -43,11 +44,19 @@ struct TeamShape {
 /// differ by constants and need no registers. The team must be whole warps, and have at least one stretch to reduce.
 inline constexpr int kStretchRuns = 16;
 
-/// For sums across rows. Each stack of `height` rows is shared by `slices` clusters, which leave a partial sum each.
+/// For a kernel that walks. Each stack of `height` kept indices is shared by `slices` blocks or clusters.
 struct StackShape {
   int64_t height;
   WideDivisor slices;
+  int stages_offset;  ///< In shared memory.
+  int sums_bytes;     ///< The buffer in which the teams of a block combine their sums.
 };
+
+/// What an operand's `elements` take of a thread's stage.
+TREADLE_HOST_DEVICE constexpr int staged_bytes(int elements, int bits) { return round_up(elements * bits / 8, 16); }
+
+/// From one thread's stages to the next one's: an odd number of 16-byte pieces, which spreads them over the banks.
+TREADLE_HOST_DEVICE constexpr int stages_pitch(int stages, int stage_bytes) { return stages * stage_bytes | 16; }
 
 /// Two barriers, and then two buffers for a block's exchanges and two for a cluster's.
 TREADLE_HOST_DEVICE constexpr int exchange_offset(int buffer, int buffer_bytes) { return 16 + buffer * buffer_bytes; }

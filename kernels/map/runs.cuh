@@ -167,14 +167,6 @@ struct RunIo : GeneralIo<Fusion, Points> {
                                    }));
   }
 
- private:
-  template <int kIndex, class Place>
-  TREADLE_DEVICE auto vector_offset(Place point) const {
-    const auto along_row = point.coordinates[Fusion::kRank - 1];  // Its stride is known to be 1.
-    point.coordinates[Fusion::kRank - 1] = 0;
-    return point.offset_in(operands[kIndex]) + along_row;
-  }
-
   template <int kIndex>
   TREADLE_DEVICE void* vector_address(int run) const {
     using T = ElementAt<Fusion, kIndex>;
@@ -182,6 +174,14 @@ struct RunIo : GeneralIo<Fusion, Points> {
     // In a stretch the distances from the first run are constants, which become part of the instructions.
     const auto origin = kWidth == 1 && kRuns >= kStretchRuns ? vector_offset<kIndex>(points.first[0]) : 0;
     return byte_of<T>(byte_of<T>(operands[kIndex].pointer(), origin), offset - origin);
+  }
+
+ private:
+  template <int kIndex, class Place>
+  TREADLE_DEVICE auto vector_offset(Place point) const {
+    const auto along_row = point.coordinates[Fusion::kRank - 1];  // Its stride is known to be 1.
+    point.coordinates[Fusion::kRank - 1] = 0;
+    return point.offset_in(operands[kIndex]) + along_row;
   }
 
   template <int kIndex, class Place>

@@ -32,10 +32,10 @@ struct SharedPieces {
 
 /// `members` x `columns` consecutive threads. Each of `columns` and the product is a power of two or whole warps.
 struct Team {
-  int members, columns;
-  int member, column;
+  uint32_t members, columns;
+  uint32_t member, column;
 
-  TREADLE_DEVICE int threads() const { return members * columns; }
+  TREADLE_DEVICE uint32_t threads() const { return members * columns; }
 };
 
 /// Every thread of the block, or of the cluster, makes the same calls. Successive calls use alternate buffers, so that
@@ -52,19 +52,21 @@ class Exchange {
   /// Afterwards every member has the total of its column.
   template <class Totals>
   TREADLE_DEVICE void combine_in_block(const Team& team, Totals& totals) {
-    combine_in_warp(team, totals);
-    if (team.threads() <= kWarpThreads || team.members == 1) return;
+    if (team.threads() < kWarpThreads) return combine_lanes(team.columns, team.threads(), totals);
+    combine_lanes(team.columns, kWarpThreads, totals);
+    if (team.threads() == kWarpThreads || team.members == 1) return;
 
-    const int own_lanes = min(team.columns, kWarpThreads);
-    const int warp = ptx::thread_index() / kWarpThreads;
+    const uint32_t thread = ptx::thread_index();
+    const uint32_t own_lanes = min<uint32_t>(team.columns, kWarpThreads);
+    const int warp = thread / kWarpThreads;
     const uint32_t slots = buffer(block_turn_++ % 2) + team.column % kWarpThreads * sizeof(Totals);
     const int warp_bytes = own_lanes * sizeof(Totals);
-    if (ptx::lane_index() < own_lanes) {
+    if (thread % kWarpThreads < own_lanes) {
       SharedPieces<Totals>::for_each(
           totals, [&](int at, auto piece) { ptx::store_shared(slots + warp * warp_bytes + at, piece); });
     }
     ptx::sync_block();
-    const int first_warp = (ptx::thread_index() - team.member * team.columns) / kWarpThreads;
+    const int first_warp = (thread - team.member * team.columns) / kWarpThreads;
     const int warps_per_entry = ceil_div(team.columns, kWarpThreads);
     const int entries = team.members * own_lanes / kWarpThreads;
     totals = collect<Totals>(team, slots + first_warp * warp_bytes, warps_per_entry * warp_bytes, entries);
@@ -73,7 +75,7 @@ class Exchange {
   /// Follows combine_in_block, whose barrier keeps a fast block from overwriting what a slow one still reads. Each
   /// block is one team of several warps.
   template <class Totals>
-  TREADLE_DEVICE void combine_in_cluster(const Team& team, int blocks, Totals& totals) {
+  TREADLE_DEVICE void combine_in_cluster(const Team& team, uint32_t blocks, Totals& totals) {
     const uint32_t turn = cluster_turn_++;
     const uint32_t arrived = barrier(turn % 2);
     const uint32_t slots = buffer(2 + turn % 2) + team.column * sizeof(Totals);
@@ -91,10 +93,10 @@ class Exchange {
 
  private:
   template <class Totals>
-  static TREADLE_DEVICE void combine_in_warp(const Team& team, Totals& totals) {
+  static TREADLE_DEVICE void combine_lanes(uint32_t columns, uint32_t lanes, Totals& totals) {
 #pragma unroll
-    for (int distance = 1; distance < kWarpThreads; distance *= 2) {
-      if (distance >= team.columns && distance < team.threads()) totals.merge(shuffle_words_xor(totals, distance));
+    for (uint32_t distance = 1; distance < kWarpThreads; distance *= 2) {
+      if (distance >= columns && distance < lanes) totals.merge(shuffle_words_xor(totals, distance));
     }
   }
 
@@ -102,12 +104,12 @@ class Exchange {
   template <class Totals>
   static TREADLE_DEVICE Totals collect(const Team& team, uint32_t first, int entry_bytes, int entries) {
     Totals totals = Totals::empty();
-    const int members_in_warp = max(kWarpThreads / team.columns, 1);
+    const int members_in_warp = max(kWarpThreads / team.columns, 1U);
 #pragma unroll 1
     for (int entry = team.member & (members_in_warp - 1); entry < entries; entry += members_in_warp) {
       totals.merge(SharedPieces<Totals>::load(first + entry * entry_bytes));
     }
-    combine_in_warp(team, totals);
+    combine_lanes(team.columns, kWarpThreads, totals);
     return totals;
   }
 
@@ -139,12 +141,12 @@ struct Seat {
 
   TREADLE_DEVICE Seat(const TeamShape& shape, const Box<kRank>& box) : shape(shape), box(box) {
     Offset thread = ptx::thread_index();
-    const int in_team = peel(thread, shape.team_threads);
-    const int columns = kRunsAreReduced ? 1 : shape.columns;
-    team = {shape.members, columns, in_team / columns, in_team & (columns - 1)};
+    const uint32_t in_team = peel(thread, shape.team_threads);
+    const uint32_t columns = kRunsAreReduced ? 1 : shape.columns;
+    team = {uint32_t(shape.members), columns, in_team / columns, in_team & (columns - 1)};
     team_index = thread;
     tile = ptx::block_index();
-    split = peel(tile, shape.splits);
+    split = Config::kMaySplit ? peel(tile, shape.splits) : 0;
   }
 
   TREADLE_DEVICE Place kept_place(Offset index, bool inside) const {
@@ -154,9 +156,13 @@ struct Seat {
     return place;
   }
 
+  /// The kept indices of one tile, and this thread's among them.
+  TREADLE_DEVICE Offset tile_size() const { return shape.teams * Offset(team.columns); }
+  TREADLE_DEVICE Offset index_in_tile() const { return team_index * Offset(team.columns) + Offset(team.column); }
+
   /// Where the thread's results are, when each tile has its own.
   TREADLE_DEVICE Place kept_place() const {
-    const Offset index = (tile * shape.teams + team_index) * team.columns + team.column;
+    const Offset index = tile * tile_size() + index_in_tile();
     return kept_place(index, index < Offset(shape.kept));
   }
 
@@ -169,7 +175,7 @@ struct Seat {
   }
 
   /// Reduced indices that a team takes at once.
-  TREADLE_DEVICE Offset batch() const { return team.members * Config::kRuns; }
+  TREADLE_DEVICE Offset batch() const { return Offset(team.members) * Config::kRuns; }
 
   TREADLE_DEVICE Points points(const Place& kept, Offset batch_start) const {
     Points result;
@@ -177,13 +183,13 @@ struct Seat {
     for (int run = 0; run < Config::kRuns; ++run) {
       if constexpr (kRunsAreReduced && Config::kWidth == 1 && Config::kRuns >= kStretchRuns) {
         // A stretch that would pass the end moves back, and leaves out the points that it then shares with another.
-        const Offset wanted = batch_start + (team.member & -kWarpThreads) * Config::kRuns;
+        const Offset wanted = batch_start + Offset(team.member / kWarpThreads) * kWarpThreads * Config::kRuns;
         const Offset start = min(wanted, Offset(shape.reduced) - kWarpThreads * Config::kRuns);
         result.first[run] = kept;
         result.first[run].inside &= run * kWarpThreads >= wanted - start - ptx::lane_index();
         box.template locate<kFirstReduced>(result.first[run], start + ptx::lane_index() + run * kWarpThreads);
       } else {
-        result.first[run] = advanced(kept, batch_start + team.member + run * team.members);
+        result.first[run] = advanced(kept, batch_start + Offset(team.member + run * team.members));
       }
     }
     return result;

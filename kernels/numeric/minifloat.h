@@ -43,40 +43,38 @@ TREADLE_HOST_DEVICE float decode_minifloat(T value) {
   return bit_cast<float>(bits | (value.bits & kSign) << (32 - kBits<T>));
 }
 
-/// Rounds to nearest even and saturates.
+/// Rounds to nearest even and saturates. The encoders have no branches, which would keep a compiler from sharing the
+/// work on equal values.
 template <class T>
 TREADLE_HOST_DEVICE T encode_minifloat(float value) {
   using Format = Minifloat<T>;
   constexpr int kDropped = 23 - Format::kMantissaBits;
   constexpr uint32_t kSmallestNormal = uint32_t{128 - Format::kBias} << 23;
+  constexpr uint32_t kLargest = (Format::kLargestCode << kDropped) + kSmallestNormal - (1U << 23);
   const auto bits = bit_cast<uint32_t>(value);
   const uint32_t magnitude = bits & 0x7fffffff;
-  if (magnitude > kFloatInfinityBits) return {static_cast<uint8_t>(Format::kNanCode)};
-  uint32_t code = 0;
-  if (magnitude < kSmallestNormal) {
-    // In this sum, one unit of the last place is one subnormal step, so the addition does the rounding.
-    constexpr uint32_t kShifter = kSmallestNormal + (kDropped << 23);
-    code = bit_cast<uint32_t>(bit_cast<float>(magnitude) + bit_cast<float>(kShifter)) - kShifter;
-  } else {
-    const uint32_t rounded = magnitude + (1U << (kDropped - 1)) - 1 + (magnitude >> kDropped & 1);
-    code = min((rounded - kSmallestNormal + (1U << 23)) >> kDropped, Format::kLargestCode);
-  }
-  return {static_cast<uint8_t>(code | bits >> 31 << (kBits<T> - 1))};
+  const uint32_t clamped = min(magnitude, kLargest);
+  const uint32_t power = max(clamped & kFloatInfinityBits, kSmallestNormal);
+  // In this sum, one unit of the last place is one step of the format, so the addition does the rounding.
+  const uint32_t shifter = power + (kDropped << 23);
+  const uint32_t steps = bit_cast<uint32_t>(bit_cast<float>(clamped) + bit_cast<float>(shifter)) - shifter;
+  const uint32_t code = (steps + ((power - kSmallestNormal) >> kDropped)) | bits >> 31 << (kBits<T> - 1);
+  return {static_cast<uint8_t>(magnitude > kFloatInfinityBits ? Format::kNanCode : code)};
 }
 
 template <>
 TREADLE_HOST_DEVICE float decode_minifloat(Float8E8M0 value) {
-  if (value.bits == 0xff) return float_nan();
-  return bit_cast<float>(value.bits == 0 ? 1U << 22 : uint32_t{value.bits} << 23);
+  // The top bit of the mantissa makes 2^-127 of zero, and NaN of infinity.
+  const bool is_extreme = static_cast<uint8_t>(value.bits + 1) < 2;
+  return bit_cast<float>(uint32_t{value.bits} << 23 | uint32_t{is_extreme} << 22);
 }
 
 /// E8M0 holds scales, so it rounds the magnitude up: what is divided by the result cannot overflow.
 template <>
 TREADLE_HOST_DEVICE Float8E8M0 encode_minifloat(float value) {
   const uint32_t magnitude = bit_cast<uint32_t>(value) & 0x7fffffff;
-  if (magnitude > kFloatInfinityBits) return {0xff};
-  if (magnitude <= 1U << 22) return {0};
-  return {static_cast<uint8_t>(min((magnitude + 0x7fffff) >> 23, 0xfeU))};
+  const uint32_t code = min((magnitude + 0x7fffff) >> 23, 0xfeU) + (magnitude > kFloatInfinityBits);
+  return {static_cast<uint8_t>(magnitude > 1U << 22 ? code : 0)};
 }
 
 }  // namespace treadle::kernels

@@ -47,9 +47,10 @@ def check_backward(g, operation, dy, x, scale, axes, engine):
         (3, 776),  # Several warps on a row.
         (5, 333),  # No vectors.
         (9, 4088),
-        (2, 20008),  # A cluster.
+        (7, 40008),  # A cluster, which walks down the rows.
         sweep(1, 64),
-        sweep(2, 20011),
+        sweep(9, 20008),
+        sweep(2, 40011),
         sweep(3, 200000),
         *[sweep(1_200_000 // width + 1, width) for width in (40, 127, 128, 768, 1000, 1025, 4095, 5120, 16384)],
     ],

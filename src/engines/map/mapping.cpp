@@ -59,6 +59,12 @@ int natural_width(const Expression& expression, int limit) {
   return width;
 }
 
+int natural_width(const Expression& expression, int limit, Block block) {
+  if (!block) return natural_width(expression, limit);
+  const int longest = std::min(block.size & -block.size, 16);
+  return std::min(2 * natural_width(expression, longest), longest);
+}
+
 bool fits_width(const Expression& expression, int width) {
   const int last = rank_of(expression.dims) - 1;
   return expression.dims[last] % width == 0 && std::ranges::all_of(expression.operands, [&](const Operand& operand) {
@@ -80,11 +86,11 @@ OperandAccess Mapping::access(const Operand& operand) const {
   const bool shares_elements = operand.is_written() && distinct_elements(operand) < volume(view.dims);
   if (view.strides[last] == 0) {
     if (straddles && operand.is_written()) return general_access(operand);
-    return {repeats ? "map::Access::kScalar" : "map::Access::kUniform"};
+    return {repeats ? kScalarAccess : "map::Access::kUniform"};
   }
   if (operand.is_memory() && (straddles ? has_flat_vectors(view, width) : has_vectors(view, last, width))) {
     if (repeats) return {"map::Access::kRepeatedVector", vector_bytes(view.dtype, width)};
-    if (!shares_elements) return {"map::Access::kVector", vector_bytes(view.dtype, width)};
+    if (!shares_elements) return {kVectorAccess, vector_bytes(view.dtype, width)};
   }
   return repeats ? OperandAccess{"map::Access::kRepeatedElements"} : general_access(operand);
 }

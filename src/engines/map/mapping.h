@@ -12,6 +12,7 @@ using kernels::map::kBlockThreads;
 
 inline constexpr int kWarpThreads = 32;
 inline constexpr int kVectorBits = 128;
+inline constexpr std::string_view kScalarAccess = "map::Access::kScalar", kVectorAccess = "map::Access::kVector";
 
 /// Whether it is strided memory with as many elements as any operand has. These decide a kernel's speed.
 bool is_major(const Operand& operand, const Expression& expression);
@@ -26,6 +27,8 @@ int vector_bytes(Dtype dtype, int width);
 int major_bits(const Expression& expression);
 /// The width at which the major operands move in 16 bytes, up to `limit`, and narrow stores in whole bytes.
 int natural_width(const Expression& expression, int limit);
+/// The same for a step with blocks. Each run works out its block's scale, so there longer runs pay.
+int natural_width(const Expression& expression, int limit, Block block);
 /// Whether the last axis is whole runs of `width`, which are vectors in every major operand.
 bool fits_width(const Expression& expression, int width);
 /// Whether neighbouring lanes of a warp hold a block in their runs.

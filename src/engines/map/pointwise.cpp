@@ -25,9 +25,9 @@ Expression arranged(const Expression& expression) {
   return body;
 }
 
-Mapping choose_mapping(const Expression& body, int block_size) {
+Mapping choose_mapping(const Expression& body, Block block) {
   const int rank = rank_of(body.dims);
-  const int width = natural_width(body, block_size == 0 ? 16 : static_cast<int>(ceil_power_of_two(block_size)));
+  const int width = natural_width(body, 16, block);
   const bool is_flat =
       (rank == 1 || body.dims.back() >= width) && std::ranges::all_of(body.operands, [&](auto& operand) {
         return !is_major(operand, body) || has_flat_vectors(operand.view, width);
@@ -90,7 +90,7 @@ Offer offer(const Step& step, const Target& target) {
 
   if (store_order(step.body).back() != step.block.axis) return decline("its blocks do not lie along the fastest axis");
   const Expression body = arranged(step.body);
-  const Mapping mapping = choose_mapping(body, step.block.size);
+  const Mapping mapping = choose_mapping(body, step.block);
   if (!lanes_hold_block(step.block.size, mapping.width)) {
     return decline("blocks of {} do not fit a warp whose lanes take {} elements each", step.block.size, mapping.width);
   }
@@ -103,7 +103,7 @@ Offer offer(const Step& step, const Target& target) {
 KernelCall pointwise_call(const Expression& expression, const Target& target) {
   const Expression body = map::arranged(expression);
   if (auto call = map::transposing_call(body, target)) return std::move(*call);
-  return map::streaming_call(body, map::choose_mapping(body, 0), 0, target);
+  return map::streaming_call(body, map::choose_mapping(body, {}), 0, target);
 }
 
 KernelCall repack_call(const View& from, const View& to, const Target& target) {

@@ -39,7 +39,9 @@ void choose_runs(TeamKernel& kernel) {
   mapping.width = fits_width(body, width) ? width : width > 2 && fits_width(body, width / 2) ? width / 2 : 1;
   const auto streams = std::ranges::count_if(body.operands, [&](auto& operand) { return is_major(operand, body); });
   const bool is_long = kernel.reduced() >= 64 && mapping.width == 1 && major_bits(body) <= 32 && kernel.allows_runs(16);
-  mapping.runs = streams > 4 ? 1 : (is_long ? 16 : 4) / (streams > 2 ? 2 : 1);
+  // With few states, there are registers to spare for longer batches.
+  const bool is_long_sum = kernel.reduced() >= 2048 && mapping.width == width && kernel.results() == 1 && streams == 1;
+  mapping.runs = streams > 4 ? 1 : (is_long ? 16 : is_long_sum ? 8 : 4) / (streams > 2 ? 2 : 1);
   kernel.tail_width = kernel.results();
 }
 
@@ -52,7 +54,7 @@ int choose_columns(const TeamKernel& kernel) {
   if (kernel.body.bytes_moved() <= kLittleBytes) {
     return std::min(columns, kernel.runs_in_sector());
   }
-  while (columns > 8 && round_up(kept, columns) * 8 > kept * 9) columns /= 2;
+  while (columns > std::max(kernel.runs_in_sector(), 8) && round_up(kept, columns) * 8 > kept * 9) columns /= 2;
   return columns;
 }
 
@@ -89,7 +91,8 @@ KernelCall call_of(TeamKernel kernel, std::string_view name, const Target& targe
   const int buffer_bytes =
       round_up(kBlockThreads / kWarpThreads * kernel.columns * kernel.results() * largest_state, 16);
 
-  KernelCall call{kernel_source(name, "map/reduction.cuh", kernel.definitions(kernel.config(blocks_per_sm(kernel))),
+  KernelCall call{kernel_source(name, "map/reduction.cuh",
+                                kernel.definitions(kernel.config(blocks_per_sm(kernel), kernel.splits > 1)),
                                 "map::Reduction<Config, Body, Tail>"),
                   early_launch(target, kernel.tiles() * kernel.splits, kBlockThreads)};
   call.launch.shared_bytes = kernels::map::exchange_offset(kernel.inputs.size() > 1 ? 2 : 1, buffer_bytes);

@@ -36,10 +36,36 @@ class Ordering {
   std::vector<int> order_;
 };
 
-int add_parameter(Expression& expression, double value, Dtype dtype) {
+/// Reuses a mean that is already there, so that the deviations from it are computed once.
+int add_row_mean(Expression& expression, int value, int64_t row_size) {
+  const int sum = add_row_reduce(expression, Reducer::kSum, value);
+  const Dtype dtype = expression.terms[sum].dtype;
+  const double share = 1 / static_cast<double>(row_size);
   const uint64_t bits =
-      dtype == Dtype::kFloat64 ? std::bit_cast<uint64_t>(value) : std::bit_cast<uint32_t>(static_cast<float>(value));
-  return add_read(expression, {Operand::Role::kParameter, {.dtype = dtype}, bits});
+      dtype == Dtype::kFloat64 ? std::bit_cast<uint64_t>(share) : std::bit_cast<uint32_t>(static_cast<float>(share));
+  const auto is_share = [&](const Term& term) {
+    return term.kind == kRead && expression.operands[term.index].role == Operand::Role::kParameter &&
+           expression.operands[term.index].bits == bits;
+  };
+  const auto mean = std::ranges::find_if(expression.terms, [&](const Term& term) {
+    return term.kind == kApply && term.function == Function::kMul && term.arguments[0] == sum &&
+           is_share(expression.terms[term.arguments[1]]);
+  });
+  if (mean != expression.terms.end()) return static_cast<int>(mean - expression.terms.begin());
+  return add_apply(expression, Function::kMul, sum,
+                   add_read(expression, {Operand::Role::kParameter, {.dtype = dtype}, bits}));
+}
+
+/// For each term, the longest chain of reductions before it.
+std::vector<int> depths_of(const std::vector<Term>& terms) {
+  std::vector<int> depths(terms.size());
+  for (size_t i = 0; i < terms.size(); ++i) {
+    for (const int argument : terms[i].arguments) {
+      if (argument == Term::kNone) continue;
+      depths[i] = std::max(depths[i], depths[argument] + (terms[argument].kind == kRowReduce));
+    }
+  }
+  return depths;
 }
 
 }  // namespace
@@ -64,9 +90,7 @@ void expand_deviations(Expression& expression, int64_t row_size) {
     }
     int value = term.arguments[0];
     if (term.kind == kRowReduce && term.reducer == Reducer::kSquaredDeviation) {
-      const int share = add_parameter(expression, 1 / static_cast<double>(row_size), term.dtype);
-      const int mean = add_apply(expression, Function::kMul, add_row_reduce(expression, Reducer::kSum, value), share);
-      const int deviation = add_apply(expression, Function::kSub, value, mean);
+      const int deviation = add_apply(expression, Function::kSub, value, add_row_mean(expression, value, row_size));
       value = add_apply(expression, Function::kMul, deviation, deviation);
       term.reducer = Reducer::kSum;
     }
@@ -75,16 +99,30 @@ void expand_deviations(Expression& expression, int64_t row_size) {
   }
 }
 
+void pair_sums(Expression& expression) {
+  const std::vector<int> depths = depths_of(expression.terms);
+  std::vector<int> unpaired(depths.size(), Term::kNone);  // By depth.
+  for (int second = 0; second < std::ssize(depths); ++second) {
+    const Term term = expression.terms[second];
+    if (term.kind != kRowReduce || term.reducer != Reducer::kSum || term.dtype != Dtype::kFloat32) continue;
+    const int first = std::exchange(unpaired[depths[second]], second);
+    if (first == Term::kNone) continue;
+    unpaired[depths[second]] = Term::kNone;
+    const std::array parts{expression.terms[first].arguments[0], term.arguments[0], Term::kNone};
+    const int pair = add_term(expression, {kApply, Dtype::kComplex64, parts, 0, Function::kPair});
+    const std::array sums{add_row_reduce(expression, Reducer::kSum, pair), Term::kNone, Term::kNone};
+    expression.terms[first] = {kCast, term.dtype, sums};
+    expression.terms[second] = {kApply, term.dtype, sums, 0, Function::kImag};
+  }
+  Ordering ordering(expression);
+  for (int i = 0; i < std::ssize(depths); ++i) ordering.place(i);
+  reorder_terms(expression, ordering.order());
+}
+
 void schedule(Expression& expression, const std::vector<bool>& early) {
   const std::vector<Term>& terms = expression.terms;
   const int count = static_cast<int>(terms.size());
-  std::vector<int> depth(count);  // The longest chain of reductions before it.
-  for (int i = 0; i < count; ++i) {
-    for (const int argument : terms[i].arguments) {
-      if (argument != Term::kNone)
-        depth[i] = std::max(depth[i], depth[argument] + (terms[argument].kind == kRowReduce));
-    }
-  }
+  const std::vector<int> depth = depths_of(terms);
 
   Ordering ordering(expression);
   for (int i = 0; i < count; ++i) {

@@ -11,6 +11,9 @@ int add_row_reduce(Expression& expression, Reducer reducer, int value);
 /// Turns each SquaredDeviation into two sums: in registers, a second pass costs less than a running mean.
 void expand_deviations(Expression& expression, int64_t row_size);
 
+/// Takes independent sums two at a time, as one complex sum, which halves the waits for other threads.
+void pair_sums(Expression& expression);
+
 /// Orders the terms so that few values live across a reduction: first the reads of `early` operands, then each result
 /// as soon as its reductions are known, and any other term only when it is needed.
 void schedule(Expression& expression, const std::vector<bool>& early);

@@ -6,96 +6,133 @@ namespace treadle::map {
 namespace {
 
 constexpr int kLargestCluster = 8;  // The portable limit.
-constexpr int kLargestLoneTeam = 512;
+// Half of a thread's registers hold points: 32 of 64 with 1024 threads on an SM, or 64 of 128 with 512.
+constexpr int kLightThreads = 1024, kHeavyThreads = 512, kLightPoints = 32, kHeavyRegisters = 64;
+/// Longer rows do as well on single elements, which saves compiling kernels for them.
+constexpr int kLongestHalfVectorRow = 4096;
 
 /// A power of two within a warp, else whole warps.
 int64_t team_size(int64_t threads) {
   return threads <= kWarpThreads ? ceil_power_of_two(threads) : round_up(threads, kWarpThreads);
 }
 
-/// Spreads a row over a cluster where one block would leave no room on its SM for another, whose loads could overlap
-/// its arithmetic.
-bool choose_members(TeamKernel& kernel, RowBudget budget, int least_members, const Target& target) {
-  const int64_t members = std::max<int64_t>(ceil_div(kernel.reduced(), kernel.mapping.runs), least_members);
-  const auto threads = [&] {
-    return team_size(std::max(ceil_div(members, kernel.splits), kernel.splits) * kernel.columns);
-  };
-  kernel.splits = 1;
-  if (target.arch >= 90 && threads() > kLargestLoneTeam) {
-    while (kernel.splits < kLargestCluster && threads() > kBlockThreads) kernel.splits *= 2;
+class TeamChooser {
+ public:
+  TeamChooser(TeamKernel& kernel, double registers_per_point, int least_members, const Target& target)
+      : kernel_(kernel), registers_(registers_per_point), least_members_(least_members), target_(target) {
+    for (const Reduction::Input& input : kernel.inputs) registers_ += state_bytes(input) / 4.0;
+    heavy_points_ = kHeavyRegisters;
+    while (heavy_points_ > least_points() && heavy_points_ * registers_ > kHeavyRegisters) heavy_points_ /= 2;
   }
-  if (threads() > budget.threads) return false;
-  kernel.members = static_cast<int>(threads() / kernel.columns);
-  return true;
-}
 
-/// The share of the memory's bandwidth to expect, roughly.
-double merit(const TeamKernel& kernel) {
-  const int points = kernel.mapping.runs * kernel.mapping.width;
-  const double filled = static_cast<double>(kernel.reduced()) / (kernel.members * kernel.mapping.runs);
-  const double sectors_in_request = static_cast<double>(kernel.members) / kernel.runs_in_sector();
-  return filled * std::min(sectors_in_request / 2, 1.0) * points / (points + 2);
-}
+  std::optional<RowForm> along_rows() {
+    const bool sums_stacks = !kernel_.inputs.empty();
+    const RowForm form{registers_ <= 1 && !sums_stacks ? kLightThreads : kHeavyThreads, sums_stacks};
+    // So little work is bound by latency: spread it over all the threads there are.
+    const bool is_little = volume(kernel_.body.dims) <= int64_t{form.threads} * kFewPoints * target_.sm_count;
+    if (is_little && fits_block(least_points(), form.threads)) return form;
 
-bool choose_along_rows(TeamKernel& kernel, RowBudget budget, int least_members, const Target& target) {
-  const int width = kernel.mapping.width;
-  const int64_t row_size = kernel.reduced() * width;
-  const auto take = [&](int points) {
-    kernel.mapping.runs = points / width;
-    return kernel.allows_runs(kernel.mapping.runs) && choose_members(kernel, budget, least_members, target);
-  };
-  // So little work is bound by latency: spread it over all the threads there are.
-  const int64_t block_points = int64_t{budget.threads} * kFewPoints;
-  if (row_size <= block_points && volume(kernel.body.dims) <= block_points * target.sm_count) {
-    kernel.mapping.runs = kFewPoints / width;
-    kernel.members = static_cast<int>(team_size(std::max<int64_t>(ceil_div(row_size, kFewPoints), least_members)));
+    int best_points = 0;
+    double best_merit = 0;
+    for (int points = std::min(heavy_points_, kLightPoints); points >= least_points(); points -= least_points()) {
+      if (is_compiled(points) && fits_block(points, kHeavyThreads) && merit() > best_merit) {
+        best_points = points;
+        best_merit = merit();
+      }
+    }
+    if (best_points != 0 && fits_block(best_points, kHeavyThreads)) return form;
+    return fits_cluster(heavy_points_) ? std::optional(kWalking) : std::nullopt;
+  }
+
+  std::optional<RowForm> across_rows() {
+    const int width = kernel_.mapping.width;
+    const int runs = std::clamp(heavy_points_ / width, 1, kernel_.reduced() <= 16 ? 4 : 32);
+    const int64_t members = ceil_power_of_two(ceil_div(kernel_.reduced(), runs));
+    const int in_sector = std::min(kernel_.runs_in_sector(), kWarpThreads / 2);
+    const int64_t wanted = std::clamp<int64_t>(kBlockThreads / members, 2 * in_sector, kWarpThreads);
+    for (const int64_t columns : {wanted, int64_t{in_sector}}) {
+      kernel_.columns = static_cast<int>(std::min(columns, ceil_power_of_two(kernel_.kept())));
+      if (fits_cluster(runs * width)) return kWalking;
+    }
+    return std::nullopt;
+  }
+
+ private:
+  static constexpr RowForm kWalking{kHeavyThreads, true};
+
+  int least_points() const { return std::max(kFewPoints, kernel_.mapping.width); }
+
+  /// Only full vectors get every size, so that a graph needs few kernels.
+  bool is_compiled(int points) const {
+    const int width = kernel_.mapping.width;
+    if (width == 1) return points != 3 * kFewPoints;
+    return width >= natural_width(kernel_.body, kFewPoints) || points <= 2 * kFewPoints;
+  }
+
+  /// Ranks the choices for one row. Each thread's own set-up and exchanges cost about as much as eight points.
+  double merit() const {
+    const int points = kernel_.mapping.runs * kernel_.mapping.width;
+    const double filled = static_cast<double>(kernel_.reduced()) / (kernel_.members * kernel_.mapping.runs);
+    const double sectors_in_request = static_cast<double>(kernel_.members) / kernel_.runs_in_sector();
+    const double keeps_pace = std::min(filled * points / (points + kFewPoints), 0.66);  // Then memory is the limit.
+    return keeps_pace * std::min(sectors_in_request / 2, 1.0) + 1e-3 / points;
+  }
+
+  /// These two leave their choice in the kernel.
+  bool fits_block(int points, int most_threads, int splits = 1) {
+    kernel_.mapping.runs = points / kernel_.mapping.width;
+    const int64_t members = ceil_div(kernel_.reduced(), kernel_.mapping.runs * splits);
+    const int64_t threads = team_size(std::max<int64_t>({members, least_members_, splits}) * kernel_.columns);
+    if (!kernel_.allows_runs(kernel_.mapping.runs) || threads > most_threads) return false;
+    kernel_.members = static_cast<int>(threads / kernel_.columns);
+    kernel_.splits = splits;
     return true;
   }
 
-  int best_points = budget.points;
-  double best_merit = 0;
-  for (int points = budget.points; points >= kFewPoints; points -= kFewPoints) {
-    const bool is_compiled = points == budget.points || width > 1 || points != 3 * kFewPoints;
-    if (is_compiled && take(points) && kernel.splits == 1 && merit(kernel) > best_merit) {
-      best_points = points;
-      best_merit = merit(kernel);
+  /// Takes the cluster that keeps the most rows on the GPU at once, and no cluster if a block will do.
+  bool fits_cluster(int points) {
+    if (fits_block(points, kHeavyThreads)) return true;
+    int best_splits = 0;
+    int64_t most_resident = 0;
+    for (int splits = 2; splits <= kLargestCluster && target_.arch >= 90; ++splits) {
+      if (fits_block(points, kHeavyThreads, splits) && resident_walkers(kernel_, target_) > most_resident) {
+        best_splits = splits;
+        most_resident = resident_walkers(kernel_, target_);
+      }
     }
+    return best_splits != 0 && fits_block(points, kHeavyThreads, best_splits);
   }
-  return take(best_points);
-}
 
-bool choose_across_rows(TeamKernel& kernel, RowBudget budget, const Target& target) {
-  const int most_runs = std::clamp(budget.points / kernel.mapping.width, 1, 32);
-  kernel.mapping.runs = kernel.reduced() <= 16 ? std::min(most_runs, 4) : most_runs;
-  const int64_t members = ceil_power_of_two(ceil_div(kernel.reduced(), kernel.mapping.runs));
-  const int in_sector = std::min(kernel.runs_in_sector(), kWarpThreads / 2);
-  const int64_t wanted = std::clamp<int64_t>(kBlockThreads / members, 2 * in_sector, kWarpThreads);
-  for (const int64_t columns : {wanted, int64_t{in_sector}}) {
-    kernel.columns = static_cast<int>(std::min(columns, ceil_power_of_two(kernel.kept())));
-    if (choose_members(kernel, budget, 1, target)) return true;
-  }
-  return false;
-}
+  TeamKernel& kernel_;
+  double registers_;
+  int least_members_;
+  const Target& target_;
+  int heavy_points_;
+};
 
 }  // namespace
 
-RowBudget row_budget(const TeamKernel& kernel, double registers_per_point) {
-  for (const Reduction::Input& input : kernel.inputs) registers_per_point += state_bytes(input) / 4.0;
-  const bool is_along = kernel.fastest == Fastest::kReduced;
-  // Half of a thread's registers hold points: 32 of 64, or 64 of 128.
-  if (is_along && registers_per_point <= 1 && kernel.inputs.empty()) return {1024, 32};
-  int points = is_along ? 32 : 64;
-  while (points > kFewPoints && points * registers_per_point > 64) points /= 2;
-  return {512, points};
+int choose_row_width(const TeamKernel& kernel, Block block) {
+  const int width = natural_width(kernel.body, kFewPoints, block);
+  if (fits_width(kernel.body, width)) return width;
+  const bool is_short = volume(kernel.body.dims, kernel.reduced_axes()) <= kLongestHalfVectorRow;
+  return width >= kFewPoints && is_short && fits_width(kernel.body, width / 2) ? width / 2 : 1;
 }
 
-bool choose_row_teams(TeamKernel& kernel, RowBudget budget, int least_members, const Target& target) {
-  const bool fits = kernel.fastest == Fastest::kReduced ? choose_along_rows(kernel, budget, least_members, target)
-                                                        : choose_across_rows(kernel, budget, target);
-  // Each block of a kernel that sums across rows leaves a row of partial sums, so there fewer blocks are better.
-  const int block_threads = kernel.inputs.empty() ? kBlockThreads / 2 : kBlockThreads;
-  if (kernel.splits == 1) kernel.teams = std::max(block_threads / (kernel.members * kernel.columns), 1);
-  return fits;
+std::optional<RowForm> choose_row_teams(TeamKernel& kernel, double registers_per_point, int least_members,
+                                        const Target& target) {
+  TeamChooser chooser(kernel, registers_per_point, least_members, target);
+  const auto form = kernel.fastest == Fastest::kReduced ? chooser.along_rows() : chooser.across_rows();
+  if (kernel.splits == 1) kernel.teams = std::max(kBlockThreads / 2 / (kernel.members * kernel.columns), 1);
+  return form;
+}
+
+int64_t resident_walkers(const TeamKernel& kernel, const Target& target) {
+  const int per_sm = kHeavyThreads / kernel.threads();
+  if (kernel.splits <= 2) return std::max<int64_t>(target.sm_count * per_sm / kernel.splits, 1);
+  // A cluster stays within one group of about 16 SMs, and some groups are smaller.
+  constexpr int kGroup = 16;
+  return std::max(target.sm_count * 7 / 8 / kGroup, 1) * (kGroup * per_sm / kernel.splits);
 }
 
 }  // namespace treadle::map

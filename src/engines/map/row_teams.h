@@ -1,6 +1,8 @@
 // Chooses how many threads hold a row, and how many of its points each one holds.
 #pragma once
 
+#include <optional>
+
 #include "engines/map/teams.h"
 
 namespace treadle::map {
@@ -9,15 +11,20 @@ namespace treadle::map {
 inline constexpr int kFewPoints = 8;
 
 /// What a kernel is compiled for.
-struct RowBudget {
+struct RowForm {
   int threads;  ///< Of one SM, which share its registers.
-  int points;   ///< The most that a thread holds.
+  bool walks;   ///< See WalkingRows.
 };
 
-RowBudget row_budget(const TeamKernel& kernel, double registers_per_point);
+/// The width of the runs along or across the rows.
+int choose_row_width(const TeamKernel& kernel, Block block);
 
-/// Sets the kernel's runs, members, columns, teams and splits. A team has `least_members` or a multiple. Returns false
-/// if a row is too long to hold.
-bool choose_row_teams(TeamKernel& kernel, RowBudget budget, int least_members, const Target& target);
+/// Sets the kernel's runs, members, columns, teams and splits. A team has `least_members` or a multiple. Nothing if a
+/// row is too long to hold.
+std::optional<RowForm> choose_row_teams(TeamKernel& kernel, double registers_per_point, int least_members,
+                                        const Target& target);
+
+/// How many blocks, or clusters of them, of a kernel that walks the GPU runs at once.
+int64_t resident_walkers(const TeamKernel& kernel, const Target& target);
 
 }  // namespace treadle::map

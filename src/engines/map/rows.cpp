@@ -1,8 +1,11 @@
 // The engine for steps that reduce their rows and use the results: norms, softmax and block quantisation. See
 // kernels/map/rows.cuh.
 #include <algorithm>
+#include <bit>
+#include <utility>
 
 #include "engines/map/reduction.h"
+#include "engines/map/row_call.h"
 #include "engines/map/row_schedule.h"
 #include "engines/map/row_teams.h"
 #include "engines/map/terms.h"
@@ -37,27 +40,31 @@ class RowPlanner {
     if (volume(body_.dims) == 0) return decline("its rows are empty, or it has none");
     if (const auto reason = sort_reductions()) return decline("{}", *reason);
     expand_deviations(body_, row_size);
+    pair_sums(body_);
     kernel_.fastest = fastest_of(body_, step_.row_axes);
     if (kernel_.fastest == Fastest::kKept && (step_.block || !stacked_.empty())) {
       return decline("it takes blocks, and sums across rows, only where rows lie along the fastest axis");
     }
     arrange();
 
-    const int width = natural_width(kernel_.body, kFewPoints);
-    kernel_.mapping.width = kernel_.tail_width = fits_width(kernel_.body, width) ? width : 1;
+    kernel_.mapping.width = kernel_.tail_width = choose_row_width(kernel_, step_.block);
+    if (kernel_.mapping.width == 1 && std::popcount(kernel_.reduced_axes()) > 1 &&
+        body_.bytes_moved() > target_.l2_bytes) {
+      return decline(
+          "its rows are in pieces that are no whole vectors; finding each element costs more than a second read");
+    }
     if (step_.block &&
         (row_order_.back() != step_.block.axis || !lanes_hold_block(step_.block.size, kernel_.mapping.width))) {
       return decline("blocks of {} along axis {} do not fit the lanes that hold its rows", step_.block.size,
                      step_.block.axis);
     }
     schedule_reads(false);
-    budget_ = row_budget(kernel_, registers_per_point(kernel_.body, kernel_.reduced_axes(), kernel_.mapping.width > 1));
-    if (!choose_row_teams(kernel_, budget_, step_.block.size / kernel_.mapping.width, target_)) {
-      return decline("rows of {} elements are too long to hold in registers", row_size);
-    }
+    const double registers = registers_per_point(kernel_.body, kernel_.reduced_axes(), kernel_.mapping.width > 1);
+    const auto form = choose_row_teams(kernel_, registers, step_.block.size / kernel_.mapping.width, target_);
+    if (!form) return decline("rows of {} elements are too long to hold in registers", row_size);
     if (kernel_.mapping.width * kernel_.mapping.runs <= kFewPoints) schedule_reads(true);
 
-    add_launches();
+    add_launches(*form);
     const Launch& launch = launches_.calls.front().launch;
     if (launch.shared_bytes > target_.shared_bytes_per_block ||
         launch.arguments.bytes().size() > Arguments::kMaxBytes) {
@@ -126,58 +133,26 @@ class RowPlanner {
   /// Scales and biases come from the caches, so they can wait until they are needed unless latency is all that counts.
   void schedule_reads(bool all_early) {
     std::vector<bool> early;
+    bool has_major = false;
     for (const Operand& operand : kernel_.body.operands) {
       const bool is_scalar = kernel_.results() == 1 && !moves_along(operand, kernel_.reduced_axes());
-      early.push_back(all_early || is_scalar || is_major(operand, kernel_.body));
+      // With one row a scale is as large as the input, but it should need no kernel of its own.
+      const bool is_input = operand.role == Operand::Role::kLoad && is_major(operand, kernel_.body) &&
+                            (!std::exchange(has_major, true) || kernel_.kept() > 1);
+      early.push_back(all_early || is_scalar || is_input);
     }
     schedule(kernel_.body, early);
   }
 
-  /// As many clusters as the GPU holds at once share the stacks.
-  int64_t choose_slices(int64_t stacks, int64_t height) const {
-    // Large clusters leave some SMs of each group unused.
-    const int sms = kernel_.splits > 2 ? target_.sm_count * 7 / 8 : target_.sm_count;
-    const int64_t resident = sms * (budget_.threads / kernel_.threads()) / kernel_.splits;
-    return std::clamp<int64_t>(resident / stacks, 1, ceil_div(height, kernel_.teams));
-  }
-
-  int buffer_bytes() const {
-    int row_state = 0, stack_state = 0;
-    for (const Term& term : kernel_.body.terms) {
-      if (term.kind == Term::Kind::kRowReduce) row_state = std::max(row_state, bits_of(term.dtype) / 8);
-    }
-    for (const Reduction::Input& input : kernel_.inputs) stack_state = std::max(stack_state, state_bytes(input));
-    const int warps = kernel_.threads() / kWarpThreads;
-    const int for_rows = std::max<int>(warps, kernel_.splits) * kernel_.columns * kernel_.results() * row_state;
-    const int for_stacks =
-        warps * std::min(kernel_.members, kWarpThreads) * kernel_.mapping.width * kernel_.mapping.runs * stack_state;
-    return round_up(std::max(for_rows, kernel_.teams > 1 ? for_stacks : 0), 16);
-  }
-
-  void add_launches() {
-    const int64_t height = volume(kernel_.body.dims, regrouped_stack_axes_), stacks = kernel_.kept() / height;
-    int64_t tiles = kernel_.tiles(), slices = 1;
+  void add_launches(RowForm form) {
+    const int64_t height = stacked_.empty() ? kernel_.kept() : volume(kernel_.body.dims, regrouped_stack_axes_);
+    const int64_t tiles = ceil_div(height, kernel_.teams * kernel_.columns), stacks = kernel_.kept() / height;
+    const int64_t slices =
+        form.walks ? std::clamp<int64_t>(resident_walkers(kernel_, target_) / stacks, 1, tiles) : tiles;
     std::vector<View> states;
-    if (!stacked_.empty()) {
-      slices = choose_slices(stacks, height);
-      tiles = stacks * slices;
+    if (!stacked_.empty())
       states = kernel_.store_states(kernel_.kept_rank - 1, regrouped_stack_axes_, slices, launches_);
-    }
-    const int64_t reach = std::max(kernel_.kept() + 2 * slices * kBlockThreads, tiles * kernel_.splits);
-    kernel_.mapping.has_long_offsets = needs_long_offsets(kernel_.body, reach) || needs_long_offsets(kernel_.tail, 0);
-
-    StructWriter config = kernel_.config(1);
-    config.constant("kThreads", budget_.threads)
-        .constant("kClustered", kernel_.splits > 1)
-        .constant("kBlockSize", step_.block.size);
-    KernelCall call{kernel_source("rows", "map/rows.cuh", kernel_.definitions(config), "map::Rows<Config, Body, Tail>"),
-                    early_launch(target_, tiles * kernel_.splits, kernel_.threads())};
-    call.launch.cluster = static_cast<int>(kernel_.splits);
-    call.launch.shared_bytes = kernels::map::exchange_offset(kernel_.splits > 1 ? 4 : 2, buffer_bytes());
-    kernel_.append_shape(call.launch.arguments, buffer_bytes());
-    call.launch.arguments.append(kernels::map::StackShape{height, kernel_.mapping.divisor(slices)});
-    kernel_.append_box_and_operands(call.launch.arguments);
-    launches_.calls.push_back(std::move(call));
+    launches_.calls.push_back(row_call(kernel_, form, {stacks, height, slices}, step_.block.size, target_));
 
     finish_stacks(states, slices);
     for (const auto& [reduction, results] : over_rows_) {
@@ -213,7 +188,7 @@ class RowPlanner {
   std::vector<const Reduction*> stacked_;
   AxisSet stack_axes_ = 0, regrouped_stack_axes_ = 0;
   TeamKernel kernel_;
-  RowBudget budget_{};
+
   Launches launches_;
 };
 

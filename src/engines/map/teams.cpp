@@ -25,8 +25,7 @@ int64_t TeamKernel::kept() const { return volume(body.dims, ~reduced_axes()) / r
 int64_t TeamKernel::reduced() const { return volume(body.dims, reduced_axes()) / (mapping.width / results()); }
 
 int TeamKernel::runs_in_sector() const {
-  constexpr int kSectorBits = 256;
-  return std::max(kSectorBits / (mapping.width * major_bits(body)), 1);
+  return std::max(kernels::map::kSectorBits / (mapping.width * major_bits(body)), 1);
 }
 
 bool TeamKernel::allows_runs(int runs) const {
@@ -54,12 +53,13 @@ std::vector<View> TeamKernel::store_states(int axis, AxisSet shared_axes, int64_
   return views;
 }
 
-StructWriter TeamKernel::config(int blocks_per_sm) const {
+StructWriter TeamKernel::config(int blocks_per_sm, bool may_split) const {
   std::vector<std::string> reducers;
   for (const Reduction::Input& input : inputs) reducers.push_back(reducer_type(input.reducer, input.dtype));
   return mapping.config(blocks_per_sm)
       .expression("kFastest", fastest == Fastest::kKept ? "map::Fastest::kKept" : "map::Fastest::kReduced")
       .constant("kKeptRank", kept_rank)
+      .constant("kMaySplit", may_split)
       .type("Reducers", format("TypeList<{}>", join(reducers, ", ")));
 }
 

@@ -45,7 +45,7 @@ struct TeamKernel {
   /// axis.
   std::vector<View> store_states(int axis, AxisSet shared_axes, int64_t count, Launches& launches);
 
-  StructWriter config(int blocks_per_sm) const;
+  StructWriter config(int blocks_per_sm, bool may_split) const;
   std::string definitions(const StructWriter& config) const;
   void append_shape(Arguments& arguments, int buffer_bytes) const;
   void append_box_and_operands(Arguments& arguments) const;

@@ -93,7 +93,8 @@ bool specialize_quantize(Lowering& op) {
   const Block block = block_of(op);
   if (block.size == 1 || op.dims("X")[block.axis] % block.size != 0) return false;
   const Value x = quantize_input(op), scale = scale_for(op, block_reduce(Reducer::kMax, abs(x), block));
-  op.out("Y", x / scale);
+  // The reciprocal of a power of two is exact, and a product costs less than a quotient.
+  op.out("Y", op.tensor("scale").dtype == Dtype::kE8M0 ? x * (1 / scale) : x / scale);
   op.out_per_block("scale", scale, block);
   return true;
 }

@@ -1,0 +1,119 @@
+// Brings later rows closer while a team works on the present one, and takes no registers for that. Each thread copies
+// its own runs of the operands in Config::kStaged to a ring in shared memory, so no barrier is needed. The other
+// operands only come into L2.
+#pragma once
+
+#include "map/team.cuh"
+
+namespace treadle::kernels::map {
+
+template <class Config, class Body>
+class RowStages {
+ public:
+  using OwnSeat = Seat<Config, Body::kRank>;
+  using Points = typename OwnSeat::Points;
+  template <int kIndex>
+  static constexpr bool kIsStaged = (uint64_t{Config::kStaged} >> kIndex & 1) != 0;
+
+  TREADLE_DEVICE RowStages(const Operands<Body>& operands, const OwnSeat& seat, int offset)
+      : operands_(operands),
+        seat_(seat),
+        ring_(ptx::shared_base() + offset + ptx::thread_index() * stages_pitch(Config::kStages, kStageBytes)) {}
+
+  /// Overwrites the oldest stage, which must have been read.
+  TREADLE_DEVICE void fill(const typename Points::Place& row) {
+    const RunIo<Body, Points> io(operands_, seat_.points(row, seat_.split * seat_.batch()));
+    for_each_index<Body::OperandSpecs::kSize>([&](auto index) {
+      constexpr int kIndex = decltype(index)::kValue;
+      if constexpr (kIsStaged<kIndex>) copy<kIndex>(io);
+    });
+    ptx::copy_async_commit();
+    oldest_ = oldest_ + 1 == Config::kStages ? 0 : oldest_ + 1;
+  }
+
+  TREADLE_DEVICE void wait() const { ptx::copy_async_wait<Config::kStages - 1>(); }
+
+  template <int kIndex>
+  TREADLE_DEVICE auto read() const {
+    using T = ElementAt<Body, kIndex>;
+    if constexpr (kIsScalar<kIndex>) {
+      return splat(ptx::load_shared<T>(address<kIndex>()));
+    } else {
+      Vec<T, Points::kCount> values{};
+#pragma unroll
+      for (int run = 0; run < Points::kRuns; ++run) {
+        using Run = Pieces<T, Points::kWidth>;
+        insert(values, run * Points::kWidth, SharedPieces<Run>::load(address<kIndex>() + run * sizeof(Run)).values());
+      }
+      return values;
+    }
+  }
+
+  TREADLE_DEVICE void prefetch(const typename Points::Place& row) const {
+    for_each_index<Body::OperandSpecs::kSize>([&](auto index) {
+      constexpr int kIndex = decltype(index)::kValue;
+      if constexpr (OperandAt<Body, kIndex>::kRole == Role::kLoad && !kIsStaged<kIndex>) prefetch<kIndex>(row);
+    });
+  }
+
+ private:
+  template <int kIndex>
+  static constexpr bool kIsScalar = kHasAccess<Body, kIndex, Access::kScalar>;
+
+  template <int kEnd>
+  static TREADLE_HOST_DEVICE constexpr int bytes_before() {
+    if constexpr (kEnd == 0) {
+      return 0;
+    } else {
+      constexpr int kElements = !kIsStaged<kEnd - 1> ? 0 : kIsScalar<kEnd - 1> ? 1 : Points::kCount;
+      return bytes_before<kEnd - 1>() + staged_bytes(kElements, kBits<ElementAt<Body, kEnd - 1>>);
+    }
+  }
+  static constexpr int kStageBytes = bytes_before<Body::OperandSpecs::kSize>();
+
+  template <int kIndex>
+  TREADLE_DEVICE uint32_t address() const {
+    return ring_ + oldest_ * kStageBytes + bytes_before<kIndex>();
+  }
+
+  template <int kIndex>
+  TREADLE_DEVICE void copy(const RunIo<Body, Points>& io) const {
+    using T = ElementAt<Body, kIndex>;
+    if constexpr (kIsScalar<kIndex>) {
+      const void* source = byte_of<T>(operands_[kIndex].pointer(), io.points.first[0].offset_in(operands_[kIndex]));
+      ptx::copy_async<sizeof(T)>(address<kIndex>(), source);
+    } else {
+      using Run = Pieces<T, Points::kWidth>;
+#pragma unroll
+      for (int piece = 0; piece < Points::kRuns * Run::kCount; ++piece) {
+        const int run = piece / Run::kCount;
+        const auto* source = static_cast<const typename Run::Type*>(io.template vector_address<kIndex>(run));
+        ptx::copy_async<Run::kBytes>(address<kIndex>() + piece * Run::kBytes, source + piece % Run::kCount,
+                                     io.points.first[run].inside ? Run::kBytes : 0);
+      }
+    }
+  }
+
+  template <int kIndex>
+  TREADLE_DEVICE void prefetch(const typename Points::Place& row) const {
+    using T = ElementAt<Body, kIndex>;
+    // Along a row, one request serves the runs that share a sector.
+    constexpr int kShared = OwnSeat::kRunsAreReduced ? max(kSectorBits / (Points::kWidth * kBits<T>), 1) : 1;
+    constexpr int kRuns = kIsScalar<kIndex> || RunIo<Body, Points>::template kIsRepeated<kIndex> ? 1 : Points::kRuns;
+    const auto& operand = operands_[kIndex];
+    if (operand.strides[OwnSeat::kFirstKept + Config::kKeptRank - 1] == 0) return;
+#pragma unroll
+    for (int run = 0; run < kRuns; run += kShared) {
+      const int in_batch = run * seat_.team.members + seat_.team.member * min(kShared, kRuns - run);
+      const auto place = seat_.advanced(row, seat_.split * seat_.batch() + in_batch);
+      if (place.inside) ptx::prefetch_l2(byte_of<T>(operand.pointer(), place.offset_in(operand)));
+    }
+  }
+
+  const Operands<Body>& operands_;
+  const OwnSeat& seat_;
+  uint32_t ring_;
+  int oldest_ = 0;
+};
+
+}  // namespace treadle::kernels::map
