@@ -121,4 +121,9 @@ TREADLE_DEVICE Vec<To, N> cast(const Vec<From, N>& from) {
   return result;
 }
 
+template <class To, class From, int N, int kDistinct, int kSpan>
+TREADLE_DEVICE Repeated<To, N, kDistinct, kSpan> cast(const Repeated<From, N, kDistinct, kSpan>& from) {
+  return {cast<To>(from.distinct)};
+}
+
 }  // namespace treadle::kernels

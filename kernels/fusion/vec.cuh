@@ -22,7 +22,7 @@ inline constexpr bool kIsComplex = kIsSame<T, Complex<float>> || kIsSame<T, Comp
 template <class T, int N, bool = kIsWidened<T>>
 struct Vec {
   using Element = T;
-  static constexpr int kCount = N;
+  static constexpr int kCount = N, kDistinct = N, kSpan = 1;
 
   T values[N];
 
@@ -35,7 +35,7 @@ struct Vec {
 template <class T, int N>
 struct Vec<T, N, false> {
   using Element = T;
-  static constexpr int kCount = N;
+  static constexpr int kCount = N, kDistinct = N, kSpan = 1;
   static constexpr int kPerWord = 32 / kBits<T>;
   static constexpr int kWords = (N + kPerWord - 1) / kPerWord;
 
@@ -56,6 +56,26 @@ struct Vec<T, N, false> {
   using Raw = Conditional<sizeof(T) == 2, uint16_t, uint8_t>;
   static constexpr uint32_t kMask = (1U << kBits<T>)-1;
 };
+
+/// N values that repeat a few: each kSpan times running, and the whole of them over again. Work on these is done once
+/// for each distinct value, which compilers cannot be relied on to see.
+template <class T, int N, int kDistinct_, int kSpan_>
+struct Repeated {
+  using Element = T;
+  static constexpr int kCount = N, kDistinct = kDistinct_, kSpan = kSpan_;
+
+  Vec<T, kDistinct> distinct;
+
+  TREADLE_DEVICE T operator[](int i) const { return distinct[i / kSpan % kDistinct]; }
+};
+
+template <int N, int kSpan, class T, int kDistinct>
+TREADLE_DEVICE auto repeat(const Vec<T, kDistinct>& distinct) {
+  if constexpr (kDistinct == 1 || kDistinct == N)
+    return distinct;
+  else
+    return Repeated<T, N, kDistinct, kSpan>{distinct};
+}
 
 /// {make(0), ..., make(N - 1)}.
 template <int N, class Make>
@@ -86,6 +106,11 @@ TREADLE_DEVICE Vec<T, kCount> slice(const Vec<T, N>& from, int first) {
   }
 }
 
+template <int kCount, class T, int N, int kDistinct, int kSpan>
+TREADLE_DEVICE Vec<T, kCount> slice(const Repeated<T, N, kDistinct, kSpan>& from, int first) {
+  return make_vec<kCount>([&](int i) { return from[first + i]; });
+}
+
 /// The reverse of slice.
 template <class T, int N, int kCount>
 TREADLE_DEVICE void insert(Vec<T, N>& into, int first, const Vec<T, kCount>& part) {
@@ -108,16 +133,21 @@ TREADLE_DEVICE Vec<T, N> broadcast(const Vec<T, M>& from) {
     return make_vec<N>([&](int) { return from[0]; });
 }
 
-template <class... Vecs>
-TREADLE_HOST_DEVICE constexpr int common_count() {
-  int count = 1;
-  ((count = max(count, Vecs::kCount)), ...);
-  return count;
+template <class... Integers>
+TREADLE_HOST_DEVICE constexpr int largest_of(Integers... values) {
+  int largest = 1;
+  ((largest = max(largest, values)), ...);
+  return largest;
 }
 
 template <class Function, class... Vecs>
 TREADLE_DEVICE auto apply(const Vecs&... arguments) {
-  return make_vec<common_count<Vecs...>()>([&](int i) { return Function{}(arguments[i]...); });
+  constexpr int kCount = largest_of(Vecs::kCount...);
+  constexpr int kDistinct = largest_of(Vecs::kDistinct...), kSpan = largest_of(Vecs::kSpan...);
+  if constexpr (((Vecs::kCount == 1 || (Vecs::kDistinct == kDistinct && Vecs::kSpan == kSpan)) && ...))
+    return repeat<kCount, kSpan>(make_vec<kDistinct>([&](int i) { return Function{}(arguments[i * kSpan]...); }));
+  else
+    return make_vec<kCount>([&](int i) { return Function{}(arguments[i]...); });
 }
 
 }  // namespace treadle::kernels

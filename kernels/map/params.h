@@ -55,9 +55,6 @@ struct StackShape {
 /// What an operand's `elements` take of a thread's stage.
 TREADLE_HOST_DEVICE constexpr int staged_bytes(int elements, int bits) { return round_up(elements * bits / 8, 16); }
 
-/// From one thread's stages to the next one's: an odd number of 16-byte pieces, which spreads them over the banks.
-TREADLE_HOST_DEVICE constexpr int stages_pitch(int stages, int stage_bytes) { return stages * stage_bytes | 16; }
-
 /// Two barriers, and then two buffers for a block's exchanges and two for a cluster's.
 TREADLE_HOST_DEVICE constexpr int exchange_offset(int buffer, int buffer_bytes) { return 16 + buffer * buffer_bytes; }
 

@@ -18,7 +18,7 @@ class RowStages {
   TREADLE_DEVICE RowStages(const Operands<Body>& operands, const OwnSeat& seat, int offset)
       : operands_(operands),
         seat_(seat),
-        ring_(ptx::shared_base() + offset + ptx::thread_index() * stages_pitch(Config::kStages, kStageBytes)) {}
+        ring_(ptx::shared_base() + offset + ptx::thread_index() / kWarpThreads * Config::kStages * kStageBytes) {}
 
   /// Overwrites the oldest stage, which must have been read.
   TREADLE_DEVICE void fill(const typename Points::Place& row) {
@@ -37,13 +37,18 @@ class RowStages {
   TREADLE_DEVICE auto read() const {
     using T = ElementAt<Body, kIndex>;
     if constexpr (kIsScalar<kIndex>) {
-      return splat(ptx::load_shared<T>(address<kIndex>()));
+      return splat(ptx::load_shared<T>(address<kIndex>(0, sizeof(T))));
     } else {
       Vec<T, Points::kCount> values{};
 #pragma unroll
       for (int run = 0; run < Points::kRuns; ++run) {
-        using Run = Pieces<T, Points::kWidth>;
-        insert(values, run * Points::kWidth, SharedPieces<Run>::load(address<kIndex>() + run * sizeof(Run)).values());
+        Pieces<T, Points::kWidth> raw;
+#pragma unroll
+        for (int i = 0; i < raw.kCount; ++i) {
+          raw.pieces[i] =
+              ptx::load_shared<typename decltype(raw)::Type>(address<kIndex>(run * raw.kCount + i, raw.kBytes));
+        }
+        insert(values, run * Points::kWidth, raw.values());
       }
       return values;
     }
@@ -69,11 +74,13 @@ class RowStages {
       return bytes_before<kEnd - 1>() + staged_bytes(kElements, kBits<ElementAt<Body, kEnd - 1>>);
     }
   }
-  static constexpr int kStageBytes = bytes_before<Body::OperandSpecs::kSize>();
+  static constexpr int kStageBytes = kWarpThreads * bytes_before<Body::OperandSpecs::kSize>();
 
+  /// The lanes' pieces lie side by side. Were they apart, cp.async would fetch each sector once for each of its halves.
   template <int kIndex>
-  TREADLE_DEVICE uint32_t address() const {
-    return ring_ + oldest_ * kStageBytes + bytes_before<kIndex>();
+  TREADLE_DEVICE uint32_t address(int piece, int piece_bytes) const {
+    return ring_ + oldest_ * kStageBytes + kWarpThreads * (bytes_before<kIndex>() + piece * piece_bytes) +
+           ptx::lane_index() * piece_bytes;
   }
 
   template <int kIndex>
@@ -81,14 +88,14 @@ class RowStages {
     using T = ElementAt<Body, kIndex>;
     if constexpr (kIsScalar<kIndex>) {
       const void* source = byte_of<T>(operands_[kIndex].pointer(), io.points.first[0].offset_in(operands_[kIndex]));
-      ptx::copy_async<sizeof(T)>(address<kIndex>(), source);
+      ptx::copy_async<sizeof(T)>(address<kIndex>(0, sizeof(T)), source);
     } else {
       using Run = Pieces<T, Points::kWidth>;
 #pragma unroll
       for (int piece = 0; piece < Points::kRuns * Run::kCount; ++piece) {
         const int run = piece / Run::kCount;
         const auto* source = static_cast<const typename Run::Type*>(io.template vector_address<kIndex>(run));
-        ptx::copy_async<Run::kBytes>(address<kIndex>() + piece * Run::kBytes, source + piece % Run::kCount,
+        ptx::copy_async<Run::kBytes>(address<kIndex>(piece, Run::kBytes), source + piece % Run::kCount,
                                      io.points.first[run].inside ? Run::kBytes : 0);
       }
     }

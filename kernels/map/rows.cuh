@@ -32,12 +32,21 @@ struct RowIo : RunIo<Body, typename Seat<Config, Body::kRank>::Points, Config::k
   TREADLE_DEVICE auto row_reduce(const Values& values) {
     auto totals = Accumulator<Reducer, OwnSeat::kResults>::empty();
     totals.add(this->points, values);
-    exchange.combine_in_block(seat.team, totals);
-    if constexpr (Config::kMaySplit) {
-      if (seat.shape.splits.value > 1) exchange.combine_in_cluster(seat.team, seat.shape.splits.value, totals);
+    if constexpr (OwnSeat::kRunsAreReduced) {
+      combine(seat.team, totals);
+    } else if (seat.team.threads() < kWarpThreads) {
+      combine_lanes(seat.team.columns, seat.team.threads(), totals);
+    } else {  // A warp has at most 32 results, so between warps each lane can look after one.
+      constexpr int kGroup = kWarpThreads / OwnSeat::kResults;
+      const uint32_t lane = ptx::lane_index(), warp = seat.team.member * seat.team.columns / kWarpThreads;
+      auto own = combine_and_deal(totals);
+      combine_lanes(seat.team.columns, kGroup, own);
+      combine({seat.team.threads() / kWarpThreads, kWarpThreads, warp, lane}, own);
+#pragma unroll
+      for (int i = 0; i < OwnSeat::kResults; ++i)
+        totals.states[i] = shuffle_words(own.states[0], i * kGroup + lane % kGroup);
     }
-    const auto results = totals.part();
-    return make_vec<OwnSeat::kResults == 1 ? 1 : Points::kCount>([&](int i) { return results[i % results.kCount]; });
+    return repeat<Points::kCount, 1>(totals.part());
   }
 
   /// Where the step has no blocks within its rows, its blocks are the rows.
@@ -48,6 +57,14 @@ struct RowIo : RunIo<Body, typename Seat<Config, Body::kRank>::Points, Config::k
     } else if (seat.team.member == 0 && seat.split == 0) {
       const auto starts_row = make_vec<Points::kCount>([&](int i) { return i < OwnSeat::kResults && mask[i]; });
       this->template scatter<kIndex>(values, offsets, starts_row);
+    }
+  }
+
+  template <class Totals>
+  TREADLE_DEVICE void combine(const Team& team, Totals& totals) {
+    exchange.combine_in_block(team, totals);
+    if constexpr (Config::kMaySplit) {
+      if (seat.shape.splits.value > 1) exchange.combine_in_cluster(team, seat.shape.splits.value, totals);
     }
   }
 };

@@ -84,13 +84,23 @@ struct StraddlingRuns : Runs<kRank, Offset, kWidth, kRuns> {
   }
 };
 
-/// For any state of a reducer.
-template <class T>
-TREADLE_DEVICE T shuffle_words_xor(const T& value, int distance) {
+/// These take any state of a reducer.
+template <class T, class Shuffle>
+TREADLE_DEVICE T map_words(const T& value, Shuffle shuffle) {
   auto words = bit_cast<Vec<uint32_t, sizeof(T) / 4>>(value);
 #pragma unroll
-  for (int i = 0; i < words.kCount; ++i) words.values[i] = ptx::shuffle_xor(words.values[i], distance);
+  for (int i = 0; i < words.kCount; ++i) words.values[i] = shuffle(words.values[i]);
   return bit_cast<T>(words);
+}
+
+template <class T>
+TREADLE_DEVICE T shuffle_words(const T& value, int lane) {
+  return map_words(value, [&](uint32_t word) { return ptx::shuffle(word, lane); });
+}
+
+template <class T>
+TREADLE_DEVICE T shuffle_words_xor(const T& value, int distance) {
+  return map_words(value, [&](uint32_t word) { return ptx::shuffle_xor(word, distance); });
 }
 
 /// A block of the step, if it has one, lies along the last axis in the runs of kBlockSize / kWidth neighbouring lanes.
@@ -113,12 +123,14 @@ struct RunIo : GeneralIo<Fusion, Points> {
   TREADLE_DEVICE auto read() const {
     if constexpr (OperandAt<Fusion, kIndex>::kRole == Role::kValue || kIs<kIndex, Access::kScalar>) {
       return splat(element<kIndex>(points.first[0]));
+    } else if constexpr (kIsRepeated<kIndex>) {
+      return repeat<kCount, 1>(read_run<kIndex>(0));
+    } else if constexpr (kIs<kIndex, Access::kUniform> && !Points::kStraddles) {
+      return repeat<kCount, kWidth>(make_vec<kRuns>([&](int run) { return element<kIndex>(points.first[run]); }));
     } else {
       Vec<ElementAt<Fusion, kIndex>, kCount> values{};
 #pragma unroll
-      for (int run = 0; run < kRuns; ++run) {
-        insert(values, run * kWidth, kIsRepeated<kIndex> && run > 0 ? slice<kWidth>(values, 0) : read_run<kIndex>(run));
-      }
+      for (int run = 0; run < kRuns; ++run) insert(values, run * kWidth, read_run<kIndex>(run));
       return values;
     }
   }
@@ -146,7 +158,7 @@ struct RunIo : GeneralIo<Fusion, Points> {
 
   template <class Reducer, class Values>
   TREADLE_DEVICE auto block_reduce(const Values& values) const {
-    Vec<typename Reducer::Value, kCount> results;
+    Vec<typename Reducer::Value, kRuns> results;
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
       auto state = Reducer::of(slice<kWidth>(values, run * kWidth));
@@ -154,9 +166,9 @@ struct RunIo : GeneralIo<Fusion, Points> {
       for (int distance = 1; distance < kBlockSize / kWidth; distance *= 2) {
         state = Reducer::combine(state, shuffle_words_xor(state, distance));
       }
-      insert(results, run * kWidth, broadcast<kWidth>(splat(Reducer::result(state))));
+      results[run] = Reducer::result(state);
     }
-    return results;
+    return repeat<kCount, kWidth>(results);
   }
 
   template <int kIndex, class Values, class Offsets, class Mask>
@@ -197,12 +209,10 @@ struct RunIo : GeneralIo<Fusion, Points> {
       return load_vector<ElementAt<Fusion, kIndex>, kWidth>(vector_address<kIndex>(run), 0);
     } else if constexpr (!kIs<kIndex, Access::kUniform>) {
       return make_vec<kWidth>([&](int i) { return element<kIndex>(points[run * kWidth + i]); });
-    } else if constexpr (Points::kStraddles) {
+    } else {
       const auto before = element<kIndex>(first);
       const auto after = element<kIndex>(points.last[run]);
       return make_vec<kWidth>([&](int i) { return points.is_in_last_row(run * kWidth + i) ? after : before; });
-    } else {
-      return broadcast<kWidth>(splat(element<kIndex>(first)));
     }
   }
 };

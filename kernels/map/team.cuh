@@ -38,6 +38,36 @@ struct Team {
   TREADLE_DEVICE uint32_t threads() const { return members * columns; }
 };
 
+/// Among each `lanes` neighbouring lanes, combines those that are a multiple of `columns` apart.
+template <class Totals>
+TREADLE_DEVICE void combine_lanes(uint32_t columns, uint32_t lanes, Totals& totals) {
+#pragma unroll
+  for (uint32_t distance = 1; distance < kWarpThreads; distance *= 2) {
+    if (distance >= columns && distance < lanes) totals.merge(shuffle_words_xor(totals, distance));
+  }
+}
+
+/// Combines the lanes of a warp that are a multiple of 32 / N apart. At each step a lane gives away half of its states,
+/// so this takes N - 1 shuffles rather than N log N, and leaves state i in the i-th group of 32 / N lanes.
+template <class Reducer, int N>
+TREADLE_DEVICE Accumulator<Reducer, 1> combine_and_deal(Accumulator<Reducer, N> totals) {
+#pragma unroll
+  for (int half = N / 2; half > 0; half /= 2) {
+    const int distance = half * kWarpThreads / N;
+    const bool is_upper = (ptx::lane_index() & distance) != 0;
+#pragma unroll
+    for (int i = 0; i < half; ++i) {
+      auto kept = totals.states[i], given = totals.states[half + i];
+      if (is_upper) {  // A conditional expression would choose between addresses, in local memory.
+        kept = totals.states[half + i];
+        given = totals.states[i];
+      }
+      totals.states[i] = Reducer::combine(kept, shuffle_words_xor(given, distance));
+    }
+  }
+  return {{totals.states[0]}};
+}
+
 /// Every thread of the block, or of the cluster, makes the same calls. Successive calls use alternate buffers, so that
 /// one barrier is enough for each.
 class Exchange {
@@ -81,9 +111,9 @@ class Exchange {
     const uint32_t slots = buffer(2 + turn % 2) + team.column * sizeof(Totals);
     const int block_bytes = team.columns * sizeof(Totals);
     if (ptx::thread_index() == 0) ptx::mbarrier_arrive_expect_bytes(arrived, blocks * block_bytes);
-    if (team.member < blocks) {
-      const uint32_t slot = ptx::map_to_rank(slots + ptx::cluster_rank() * block_bytes, team.member);
-      const uint32_t there = ptx::map_to_rank(arrived, team.member);
+    for (uint32_t rank = team.member; rank < blocks; rank += team.members) {
+      const uint32_t slot = ptx::map_to_rank(slots + ptx::cluster_rank() * block_bytes, rank);
+      const uint32_t there = ptx::map_to_rank(arrived, rank);
       SharedPieces<Totals>::for_each(totals,
                                      [&](int at, auto piece) { ptx::store_cluster_async(slot + at, piece, there); });
     }
@@ -92,22 +122,19 @@ class Exchange {
   }
 
  private:
-  template <class Totals>
-  static TREADLE_DEVICE void combine_lanes(uint32_t columns, uint32_t lanes, Totals& totals) {
-#pragma unroll
-    for (uint32_t distance = 1; distance < kWarpThreads; distance *= 2) {
-      if (distance >= columns && distance < lanes) totals.merge(shuffle_words_xor(totals, distance));
-    }
-  }
-
   /// The members in each warp share the entries out, and then combine what they have.
   template <class Totals>
   static TREADLE_DEVICE Totals collect(const Team& team, uint32_t first, int entry_bytes, int entries) {
     Totals totals = Totals::empty();
     const int members_in_warp = max(kWarpThreads / team.columns, 1U);
-#pragma unroll 1
-    for (int entry = team.member & (members_in_warp - 1); entry < entries; entry += members_in_warp) {
-      totals.merge(SharedPieces<Totals>::load(first + entry * entry_bytes));
+    const int own = team.member & (members_in_warp - 1);
+    if (team.columns == 1) {  // There are no more entries than lanes.
+      if (own < entries) totals = SharedPieces<Totals>::load(first + own * entry_bytes);
+    } else {
+#pragma unroll 4
+      for (int entry = own; entry < entries; entry += members_in_warp) {
+        totals.merge(SharedPieces<Totals>::load(first + entry * entry_bytes));
+      }
     }
     combine_lanes(team.columns, kWarpThreads, totals);
     return totals;

@@ -6,7 +6,6 @@ namespace treadle::map {
 namespace {
 
 using kernels::map::exchange_offset;
-using kernels::map::stages_pitch;
 
 constexpr int kMostStages = 2;
 
@@ -46,7 +45,7 @@ int row_buffer_bytes(const TeamKernel& kernel) {
     if (term.kind == Term::Kind::kRowReduce) state = std::max(state, bits_of(term.dtype) / 8);
   }
   const int entries = std::max(kernel.threads() / kWarpThreads, static_cast<int>(kernel.splits));
-  return round_up(entries * kernel.columns * kernel.results() * state, 16);
+  return round_up(entries * (kernel.fastest == Fastest::kKept ? kWarpThreads : 1) * state, 16);
 }
 
 int sums_buffer_bytes(const TeamKernel& kernel) {
@@ -67,14 +66,14 @@ KernelCall row_call(TeamKernel kernel, RowForm form, Stacks stacks, int block_si
   StructWriter config = kernel.config(1, form.walks && target.arch >= 90);
   config.constant("kThreads", form.threads).constant("kBlockSize", block_size);
   const int buffer_bytes = row_buffer_bytes(kernel), sums_bytes = sums_buffer_bytes(kernel);
-  const int stages_offset = exchange_offset(kernel.splits > 1 ? 4 : 2, buffer_bytes);
+  const int stages_offset = round_up(exchange_offset(kernel.splits > 1 ? 4 : 2, buffer_bytes), 128);
   Launch launch = early_launch(target, blocks, kernel.threads());
   launch.cluster = static_cast<int>(kernel.splits);
   launch.shared_bytes = stages_offset;
   if (form.walks) {
     const Staging staging = choose_staging(kernel, form, target);
     config.constant("kStaged", staging.operands).constant("kStages", staging.stages);
-    launch.shared_bytes = std::max(stages_offset + kernel.threads() * stages_pitch(staging.stages, staging.stage_bytes),
+    launch.shared_bytes = std::max(stages_offset + kernel.threads() * staging.stages * staging.stage_bytes,
                                    exchange_offset(2, sums_bytes));
   }
 

@@ -41,25 +41,23 @@ class TeamChooser {
       }
     }
     if (best_points != 0 && fits_block(best_points, kHeavyThreads)) return form;
-    return fits_cluster(heavy_points_) ? std::optional(kWalking) : std::nullopt;
+    if (!fits_cluster(heavy_points_)) return std::nullopt;
+    return RowForm{kHeavyThreads, true};
   }
 
   std::optional<RowForm> across_rows() {
     const int width = kernel_.mapping.width;
     const int runs = std::clamp(heavy_points_ / width, 1, kernel_.reduced() <= 16 ? 4 : 32);
-    const int64_t members = ceil_power_of_two(ceil_div(kernel_.reduced(), runs));
-    const int in_sector = std::min(kernel_.runs_in_sector(), kWarpThreads / 2);
-    const int64_t wanted = std::clamp<int64_t>(kBlockThreads / members, 2 * in_sector, kWarpThreads);
-    for (const int64_t columns : {wanted, int64_t{in_sector}}) {
+    // Two sectors side by side if they fit, else one. A warp can have no more results than lanes.
+    const int widest = std::min(2 * kernel_.runs_in_sector(), kWarpThreads / width);
+    for (const int64_t columns : {widest, std::max(widest / 2, 1)}) {
       kernel_.columns = static_cast<int>(std::min(columns, ceil_power_of_two(kernel_.kept())));
-      if (fits_cluster(runs * width)) return kWalking;
+      if (fits_cluster(runs * width)) return RowForm{kHeavyThreads, kernel_.splits * kernel_.threads() > kBlockThreads};
     }
     return std::nullopt;
   }
 
  private:
-  static constexpr RowForm kWalking{kHeavyThreads, true};
-
   int least_points() const { return std::max(kFewPoints, kernel_.mapping.width); }
 
   /// Only full vectors get every size, so that a graph needs few kernels.
@@ -69,20 +67,24 @@ class TeamChooser {
     return width >= natural_width(kernel_.body, kFewPoints) || points <= 2 * kFewPoints;
   }
 
-  /// Ranks the choices for one row. Each thread's own set-up and exchanges cost about as much as eight points.
+  /// Ranks the choices for one row, by the share of instructions that do useful work: each exchange, and the scale of
+  /// each block, costs a thread as much as some eight points. Past two thirds memory is the limit, and then threads
+  /// with fewer points do slightly better, unless that makes their block a large one.
   double merit() const {
+    const Expression& body = kernel_.body;
     const int points = kernel_.mapping.runs * kernel_.mapping.width;
+    const int overhead = kFewPoints * (body.count(Term::Kind::kRowReduce) + body.count(Term::Kind::kBlockReduce));
     const double filled = static_cast<double>(kernel_.reduced()) / (kernel_.members * kernel_.mapping.runs);
+    const double useful = std::min(filled * points / (points + overhead), kernel_.mapping.width > 1 ? 0.66 : 1);
     const double sectors_in_request = static_cast<double>(kernel_.members) / kernel_.runs_in_sector();
-    const double keeps_pace = std::min(filled * points / (points + kFewPoints), 0.66);  // Then memory is the limit.
-    return keeps_pace * std::min(sectors_in_request / 2, 1.0) + 1e-3 / points;
+    return useful * std::min(sectors_in_request / 2, 1.0) + (kernel_.members <= kBlockThreads ? 1e-3 / points : 0);
   }
 
   /// These two leave their choice in the kernel.
   bool fits_block(int points, int most_threads, int splits = 1) {
     kernel_.mapping.runs = points / kernel_.mapping.width;
     const int64_t members = ceil_div(kernel_.reduced(), kernel_.mapping.runs * splits);
-    const int64_t threads = team_size(std::max<int64_t>({members, least_members_, splits}) * kernel_.columns);
+    const int64_t threads = team_size(std::max<int64_t>(members, least_members_) * kernel_.columns);
     if (!kernel_.allows_runs(kernel_.mapping.runs) || threads > most_threads) return false;
     kernel_.members = static_cast<int>(threads / kernel_.columns);
     kernel_.splits = splits;

@@ -59,10 +59,9 @@ class RowPlanner {
                      step_.block.axis);
     }
     schedule_reads(false);
-    const double registers = registers_per_point(kernel_.body, kernel_.reduced_axes(), kernel_.mapping.width > 1);
-    const auto form = choose_row_teams(kernel_, registers, step_.block.size / kernel_.mapping.width, target_);
+    const auto form = choose_row_teams(kernel_, registers(), step_.block.size / kernel_.mapping.width, target_);
     if (!form) return decline("rows of {} elements are too long to hold in registers", row_size);
-    if (kernel_.mapping.width * kernel_.mapping.runs <= kFewPoints) schedule_reads(true);
+    if (!form->walks) read_early_if_possible();
 
     add_launches(*form);
     const Launch& launch = launches_.calls.front().launch;
@@ -130,7 +129,7 @@ class RowPlanner {
     kernel_.mapping.run_axes = kernel_.reduced_axes();
   }
 
-  /// Scales and biases come from the caches, so they can wait until they are needed unless latency is all that counts.
+  /// Scales and biases come from the caches, so they can wait until they are needed.
   void schedule_reads(bool all_early) {
     std::vector<bool> early;
     bool has_major = false;
@@ -142,6 +141,19 @@ class RowPlanner {
       early.push_back(all_early || is_scalar || is_input);
     }
     schedule(kernel_.body, early);
+  }
+
+  void read_early_if_possible() {
+    constexpr int kSpareRegisters = 48;
+    const Expression patient = kernel_.body;
+    schedule_reads(true);
+    const int points = kernel_.mapping.width * kernel_.mapping.runs;
+    const bool has_room = kernel_.mapping.width > 1 && points * registers() <= kSpareRegisters;
+    if (points > kFewPoints && !has_room) kernel_.body = patient;
+  }
+
+  double registers() const {
+    return registers_per_point(kernel_.body, kernel_.reduced_axes(), kernel_.mapping.width > 1);
   }
 
   void add_launches(RowForm form) {
