@@ -2,7 +2,7 @@
 // threads holds a row in registers, so memory is read once however many reductions follow one another.
 #pragma once
 
-#include "map/row_stages.cuh"
+#include "map/row_stage.cuh"
 
 namespace treadle::kernels::map {
 
@@ -97,27 +97,27 @@ struct WalkingRows {
   using OwnSeat = Seat<Config, Body::kRank>;
   using Points = typename OwnSeat::Points;
   using Place = typename Points::Place;
-  using Stages = RowStages<Config, Body>;
+  using Stage = RowStage<Config, Body>;
   using Sums = Accumulators<Reducers, Points::kCount>;
 
   struct Io : RowIo<Config, Body> {
-    Stages& stages;
+    const Stage& stage;
     Sums& sums;
-    Place row_to_stage;
-    bool has_refilled = false;
+    Place next_row;
+    bool has_fetched = false;
 
     template <int kIndex>
     TREADLE_DEVICE auto read() const {
-      if constexpr (Stages::template kIsStaged<kIndex>)
-        return stages.template read<kIndex>();
+      if constexpr (Stage::template kIsStaged<kIndex>)
+        return stage.template read<kIndex>(*this);
       else
         return RowIo<Config, Body>::template read<kIndex>();
     }
 
-    /// The engine puts the staged reads before every reduction, so at the first one their stage is free.
+    /// The engine puts the staged reads before every reduction, so at the first one the stage is free.
     template <class Reducer, class Values>
     TREADLE_DEVICE auto row_reduce(const Values& values) {
-      refill();
+      fetch_next_row();
       return RowIo<Config, Body>::template row_reduce<Reducer>(values);
     }
 
@@ -126,9 +126,9 @@ struct WalkingRows {
       sums.template at<kIndex>().add(this->points, values);
     }
 
-    TREADLE_DEVICE void refill() {
-      if (!has_refilled) stages.fill(row_to_stage);
-      has_refilled = true;
+    TREADLE_DEVICE void fetch_next_row() {
+      if (!has_fetched) stage.fetch(next_row);
+      has_fetched = true;
     }
   };
 
@@ -148,19 +148,17 @@ struct WalkingRows {
     };
 
     ptx::wait_for_prior_grid();
-    Stages stages(params.body, seat, params.stack.stages_offset);
-#pragma unroll
-    for (int stage = 0; stage < Config::kStages; ++stage) stages.fill(row_at(top + stage * stride));
+    const Stage stage(params.body, seat, params.stack.stage_offset);
+    stage.fetch(row_at(top));
     Sums sums;
 #pragma unroll 1
     for (Offset level = top; level < height; level += stride) {
-      stages.prefetch(row_at(level + stride));
-      stages.wait();
-      Io io{{params.body, seat, row_at(level), exchange}, stages, sums, row_at(level + Config::kStages * stride)};
+      stage.wait();
+      Io io{{params.body, seat, row_at(level), exchange}, stage, sums, row_at(level + stride)};
       Body::run(io);
-      io.refill();
+      io.fetch_next_row();
     }
-    ptx::copy_async_wait<0>();
+    stage.wait();
 
     if constexpr (Reducers::kSize > 0) {
       const Team all_teams{uint32_t(params.shape.teams), seat.team.members, uint32_t(seat.team_index),

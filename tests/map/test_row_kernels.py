@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from map_checks import BF16, E2M1, E4M3, E8M0, assert_rounded, exact, normal, sweep
 
+import treadle
 from treadle import norm_forward_phase, reduction_mode
 
 TRAINING, INFERENCE = norm_forward_phase.TRAINING, norm_forward_phase.INFERENCE
@@ -68,6 +69,7 @@ def test_layer_norm(device, rng, rows, width):
         (300, 24),
         (23, 776),
         sweep(41, 333),
+        (19, 1025),  # Rows that start anywhere in a vector.
         sweep(7, 9000),
         *[sweep(2_400_000 // width + 1, width) for width in (128, 768, 1025, 4096, 12288, 40001)],
     ],
@@ -207,3 +209,18 @@ def test_scales_of_vanishing_blocks_are_finite(device, scale_dtype):
     y, scales = exact(*g.run(g.output(y, E4M3), g.output(scales, scale_dtype)))
     assert np.isfinite(y).all() and np.isfinite(scales).all()
     np.testing.assert_array_equal((y * scales)[x == 0], 0)
+
+
+@pytest.mark.devices("emulated", "cuda")
+@pytest.mark.slow
+def test_a_thousand_shapes_of_a_norm_need_a_dozen_kernels(device, rng):
+    def kernels():
+        return sum(treadle.cache_info()[count] for count in ("compiled", "read_from_disk"))
+
+    before = kernels()
+    for rows, width in np.exp(rng.uniform(0, [11, 12], [1000, 2])).astype(int).tolist():
+        g = device.graph(io_data_type=treadle.data_type.HALF)
+        x, scale = g.tensor([min(rows, 2**30 // width), width], [width, 1]), g.tensor([1, width], [width, 1])
+        g.rmsnorm(INFERENCE, x, scale, epsilon=g.scalar(EPSILON, rank=2))[0].set_output(True)
+        g.build([treadle.heur_mode.A])
+    assert 0 < kernels() - before <= 12

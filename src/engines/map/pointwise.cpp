@@ -50,7 +50,7 @@ Mapping choose_mapping(const Expression& body, Block block) {
   const auto streams = std::ranges::count_if(body.operands, [&](auto& operand) { return is_major(operand, body); });
   const bool is_small = streams <= 4 && body.terms.size() <= 64;
   if (mapping.width == 1) {
-    mapping.runs = is_small ? 8 : 2;
+    mapping.runs = !is_small ? 2 : streams <= 2 && major_bits(body) <= 16 ? 12 : 8;
   } else {
     mapping.runs = !is_small ? 1 : shares_rows && mapping.width <= 8 ? 4 : 2;
   }

@@ -32,6 +32,13 @@ TeamKernel arranged(const Expression& body, const Expression& tail, AxisSet axes
   return kernel;
 }
 
+/// Of one thread.
+int thread_state_bytes(const TeamKernel& kernel) {
+  int bytes = 0;
+  for (const Reduction::Input& input : kernel.inputs) bytes += state_bytes(input) * kernel.results();
+  return bytes;
+}
+
 void choose_runs(TeamKernel& kernel) {
   const Expression& body = kernel.body;
   Mapping& mapping = kernel.mapping;
@@ -40,7 +47,8 @@ void choose_runs(TeamKernel& kernel) {
   const auto streams = std::ranges::count_if(body.operands, [&](auto& operand) { return is_major(operand, body); });
   const bool is_long = kernel.reduced() >= 64 && mapping.width == 1 && major_bits(body) <= 32 && kernel.allows_runs(16);
   // With few states, there are registers to spare for longer batches.
-  const bool is_long_sum = kernel.reduced() >= 2048 && mapping.width == width && kernel.results() == 1 && streams == 1;
+  const bool is_long_sum =
+      kernel.reduced() >= 2048 && mapping.width == width && streams == 1 && thread_state_bytes(kernel) <= 4;
   mapping.runs = streams > 4 ? 1 : (is_long ? 16 : is_long_sum ? 8 : 4) / (streams > 2 ? 2 : 1);
   kernel.tail_width = kernel.results();
 }
@@ -66,9 +74,7 @@ void choose_members(TeamKernel& kernel) {
 
 /// Registers hold the states and a batch of loads.
 int blocks_per_sm(const TeamKernel& kernel) {
-  int bytes = 0;
-  for (const Reduction::Input& input : kernel.inputs) bytes += state_bytes(input) * kernel.results();
-  return bytes > 32 || kernel.body.operands.size() > 2 ? 2 : 4;
+  return thread_state_bytes(kernel) > 32 || kernel.body.operands.size() > 2 ? 2 : 4;
 }
 
 int64_t choose_splits(const TeamKernel& kernel, const Target& target) {

@@ -22,25 +22,29 @@ class TeamChooser {
       : kernel_(kernel), registers_(registers_per_point), least_members_(least_members), target_(target) {
     for (const Reduction::Input& input : kernel.inputs) registers_ += state_bytes(input) / 4.0;
     heavy_points_ = kHeavyRegisters;
-    while (heavy_points_ > least_points() && heavy_points_ * registers_ > kHeavyRegisters) heavy_points_ /= 2;
+    while (heavy_points_ > std::max(kFewPoints, kernel.mapping.width) && heavy_points_ * registers_ > kHeavyRegisters)
+      heavy_points_ /= 2;
   }
 
   std::optional<RowForm> along_rows() {
     const bool sums_stacks = !kernel_.inputs.empty();
     const RowForm form{registers_ <= 1 && !sums_stacks ? kLightThreads : kHeavyThreads, sums_stacks};
-    // So little work is bound by latency: spread it over all the threads there are.
+    const std::vector<int> sizes = compiled_sizes();
+    // So little work is bound by latency: give each thread the least to do, unless its block would take long to start.
     const bool is_little = volume(kernel_.body.dims) <= int64_t{form.threads} * kFewPoints * target_.sm_count;
-    if (is_little && fits_block(least_points(), form.threads)) return form;
+    if (is_little && fits_block(sizes.front(), kBlockThreads)) return form;
 
+    // A block that fills an SM does better by walking, but only with vectors.
+    const int most_threads = kernel_.mapping.width == 1 ? form.threads : kHeavyThreads;
     int best_points = 0;
     double best_merit = 0;
-    for (int points = std::min(heavy_points_, kLightPoints); points >= least_points(); points -= least_points()) {
-      if (is_compiled(points) && fits_block(points, kHeavyThreads) && merit() > best_merit) {
+    for (const int points : sizes) {
+      if (fits_block(points, most_threads) && merit() > best_merit) {
         best_points = points;
         best_merit = merit();
       }
     }
-    if (best_points != 0 && fits_block(best_points, kHeavyThreads)) return form;
+    if (best_points != 0 && fits_block(best_points, most_threads)) return form;
     if (!fits_cluster(heavy_points_)) return std::nullopt;
     return RowForm{kHeavyThreads, true};
   }
@@ -58,22 +62,24 @@ class TeamChooser {
   }
 
  private:
-  int least_points() const { return std::max(kFewPoints, kernel_.mapping.width); }
-
-  /// Only full vectors get every size, so that a graph needs few kernels.
-  bool is_compiled(int points) const {
+  /// The points that a thread may hold. They are few, so that a graph needs few kernels whatever its sizes.
+  std::vector<int> compiled_sizes() const {
     const int width = kernel_.mapping.width;
-    if (width == 1) return points != 3 * kFewPoints;
-    return width >= natural_width(kernel_.body, kFewPoints) || points <= 2 * kFewPoints;
+    std::vector<int> sizes{width == 1 ? 12 : 8, 16, 24, kLightPoints};
+    if (width > 1 && width < natural_width(kernel_.body, kFewPoints)) sizes = {16};
+    std::erase_if(sizes, [&](int points) { return points > heavy_points_ || points % width != 0; });
+    return sizes.empty() ? std::vector{heavy_points_} : sizes;
   }
 
-  /// Ranks the choices for one row, by the share of instructions that do useful work: each exchange, and the scale of
-  /// each block, costs a thread as much as some eight points. Past two thirds memory is the limit, and then threads
+  /// Ranks the choices for one row, by the share of instructions that do useful work: each exchange, block scale and
+  /// running sum costs a thread as much as some eight points. Past two thirds memory is the limit, and then threads
   /// with fewer points do slightly better, unless that makes their block a large one.
   double merit() const {
     const Expression& body = kernel_.body;
-    const int points = kernel_.mapping.runs * kernel_.mapping.width;
-    const int overhead = kFewPoints * (body.count(Term::Kind::kRowReduce) + body.count(Term::Kind::kBlockReduce));
+    // Points are counted as 16-bit ones: wider ones leave more time for each instruction.
+    const int points = kernel_.mapping.runs * kernel_.mapping.width * std::max(major_bits(body) / 16, 1);
+    const int overhead = kFewPoints * (body.count(Term::Kind::kRowReduce) + body.count(Term::Kind::kBlockReduce) +
+                                       body.count(Term::Kind::kYield));
     const double filled = static_cast<double>(kernel_.reduced()) / (kernel_.members * kernel_.mapping.runs);
     const double useful = std::min(filled * points / (points + overhead), kernel_.mapping.width > 1 ? 0.66 : 1);
     const double sectors_in_request = static_cast<double>(kernel_.members) / kernel_.runs_in_sector();
@@ -91,18 +97,11 @@ class TeamChooser {
     return true;
   }
 
-  /// Takes the cluster that keeps the most rows on the GPU at once, and no cluster if a block will do.
   bool fits_cluster(int points) {
-    if (fits_block(points, kHeavyThreads)) return true;
-    int best_splits = 0;
-    int64_t most_resident = 0;
-    for (int splits = 2; splits <= kLargestCluster && target_.arch >= 90; ++splits) {
-      if (fits_block(points, kHeavyThreads, splits) && resident_walkers(kernel_, target_) > most_resident) {
-        best_splits = splits;
-        most_resident = resident_walkers(kernel_, target_);
-      }
+    for (int splits = 1; splits <= (target_.arch >= 90 ? kLargestCluster : 1); ++splits) {
+      if (fits_block(points, kHeavyThreads, splits)) return true;
     }
-    return best_splits != 0 && fits_block(points, kHeavyThreads, best_splits);
+    return false;
   }
 
   TeamKernel& kernel_;
