@@ -60,6 +60,36 @@ def moe(g):
     return g.moe_mlp(g.tensor([8192, 2048]), g.tensor([64, 2048, 2048]), g.tensor([64, 2048, 1024]), *choices)
 
 
+def qkv(g, queries, size, dtype=None):
+    return [
+        g.tensor([4, heads, tokens, size], data_type=dtype) for heads, tokens in [(32, queries), (8, 4096), (8, 4096)]
+    ]
+
+
+@case(
+    d64=(4096, 64, False),
+    d128=(4096, 128, False),
+    causal=(4096, 128, True),
+    decode=(1, 128, False),
+)
+def attention(g, queries, size, is_causal):
+    o, stats = g.sdpa(*qkv(g, queries, size), generate_stats=True, attn_scale=0.1, use_causal_mask=is_causal)
+    return [o, stats.set_data_type(types.FLOAT)]
+
+
+@case(d64=(64, False), causal=(128, True))
+def attention_backward(g, size, is_causal):
+    q, k, v = qkv(g, 4096, size)
+    saved = g.tensor_like(q), g.tensor_like(q), g.tensor([4, 32, 4096, 1], data_type=types.FLOAT)
+    return g.sdpa_backward(q, k, v, *saved, attn_scale=0.1, use_causal_mask=is_causal)
+
+
+@case(causal=())
+def fp8_attention(g):
+    scales = [g.tensor([1] * 4, data_type=types.FLOAT) for _ in range(6)]
+    return g.sdpa_fp8(*qkv(g, 4096, 128, types.FP8_E4M3), *scales, generate_stats=False, use_causal_mask=True)[:1]
+
+
 @case(narrow=(128,), wide=(8192,))
 def rms_norm(g, width):
     return g.rmsnorm(phase.TRAINING, g.tensor([16384, width]), g.tensor([1, width]), epsilon=1e-5)

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import layer
+import ml_dtypes
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
@@ -177,12 +178,23 @@ def test_a_larger_shape_needs_its_own_workspace_query(device, rng):
 
 @on_gpus
 def test_shapes_remembered_before_a_filter_are_planned_again(device):
-    g = layer.declare(16, 8192, handle=device.handle)
-    g.build(layer.A)
-    overrides = device.handle, [layer.X, layer.W], [[1, 16, 16384], [1, 16384, 32]], [[1, 16384, 1], [1, 32, 1]]
+    g = planned(16, 65536, handle=device.handle)
+    g.build_plan_at_index(int(np.argmax(workspaces_of(g))))
+    overrides = device.handle, [layer.X, layer.Y], [[1, 8, 65536], [1, 8, 32]], [[8 * 65536, 65536, 1], [256, 32, 1]]
     assert g.get_workspace_size(*overrides) > 0
     g.deselect_workspace_greater_than(0).build_plans()
     assert g.get_workspace_size(*overrides) == 0
+
+
+def test_graphs_that_differ_only_in_layout_or_type_do_not_share_a_plan(device, rng):
+    q, pairs = rng.standard_normal((2, 8, 64, 128)), rng.standard_normal((2, 8, 128, 2, 128))
+    for dtype, is_interleaved in [(ml_dtypes.bfloat16, False), (ml_dtypes.bfloat16, True), (np.float16, True)]:
+        k, v = (x if is_interleaved else x.copy() for x in np.moveaxis(pairs.astype(dtype), 3, 0))
+        g = device.graph()
+        o, _ = g.sdpa(g.input(q.astype(dtype)), g.input(k), g.input(v), generate_stats=False, attn_scale=0.1)
+        weights = np.exp(0.1 * q.astype(dtype).astype(float) @ k.astype(float).swapaxes(2, 3))
+        expected = weights / weights.sum(3, keepdims=True) @ v.astype(float)
+        assert np.abs(g.run(g.output(o, dtype)) - expected).max() < 2 * float(ml_dtypes.finfo(dtype).eps)
 
 
 def test_threads_build_and_run_with_handles_of_their_own(device, rng):
