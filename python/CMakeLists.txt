@@ -30,7 +30,7 @@ include(CheckLinkerFlag)
 check_linker_flag(CXX -static-libstdc++ TREADLE_HAS_STATIC_LIBSTDCXX)
 if(TREADLE_HAS_STATIC_LIBSTDCXX)
   foreach(target treadle _compiled_module)
-    target_link_options(${target} PRIVATE -static-libstdc++ LINKER:--exclude-libs,ALL)
+    target_link_options(${target} PRIVATE -static-libstdc++ LINKER:--exclude-libs,ALL LINKER:-Bsymbolic)
   endforeach()
 endif()
 
