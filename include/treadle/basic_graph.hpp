@@ -112,7 +112,11 @@ class BasicGraph {
   error_t get_plan_name_at_index(int64_t index, std::string& name) const {
     return read_plan(index, [&](const treadle_plan_info& plan) { name = plan.name; });
   }
+  /// Of the plan that was built.
   error_t get_behavior_notes(std::vector<BehaviorNote_t>& notes) const {
+    bool is_built = false;
+    TREADLE_RETURN_IF_BAD(read_plan(TREADLE_SELECTED_PLAN, [&](const auto& plan) { is_built = plan.is_built != 0; }));
+    if (!is_built) return {error_code_t::GRAPH_EXECUTION_FAILED, "no plan is built yet; ask for one by its index"};
     return get_behavior_notes_for_plan_at_index(TREADLE_SELECTED_PLAN, notes);
   }
   error_t get_behavior_notes_for_plan_at_index(int64_t index, std::vector<BehaviorNote_t>& notes) const {

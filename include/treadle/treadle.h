@@ -154,6 +154,7 @@ typedef struct treadle_plan_info {
   int64_t engine; /* With `configuration`, what treadle_graph_add_plan takes. */
   int64_t configuration;
   int32_t device; /* What it was planned for: an ordinal, the CPU, or CURRENT if it was planned without a device. */
+  int32_t is_built;
 } treadle_plan_info;
 
 /* A buffer that execution needs. */

@@ -166,7 +166,8 @@ treadle_status treadle_graph_plan_info(treadle_graph* graph, int64_t plan, tread
                               behavior_notes_on(found.schedule().target),
                               engine,
                               configuration,
-                              planner.placement().device};
+                              planner.placement().device,
+                              found.executable() != nullptr};
   });
 }
 

@@ -231,13 +231,15 @@ void check_ports(const NodeReader& op) {
 }  // namespace
 
 void check_extents(const Tensor& tensor) {
-  const auto refuse = [&](std::string_view rule) {
-    fail(Status::INVALID_VALUE, "tensor '{}' has dims {:.200} and strides {:.200}, but {}", tensor.name,
-         bracketed(tensor.dims), bracketed(tensor.strides), rule);
+  const auto refuse = [&](std::string_view rule, Status status = Status::INVALID_VALUE) {
+    fail(status, "tensor '{}' has dims {:.200} and strides {:.200}, but {}", tensor.name, bracketed(tensor.dims),
+         bracketed(tensor.strides), rule);
   };
   if (tensor.rank() > kMaxTensorRank) refuse(format("the limit is {} axes", kMaxTensorRank));
   const bool has_both = !tensor.dims.empty() && !tensor.strides.empty() && !tensor.embedded;
-  if (has_both && tensor.dims.size() != tensor.strides.size()) refuse("it needs one stride for each axis");
+  if (has_both && tensor.dims.size() != tensor.strides.size()) {
+    refuse("it needs one stride for each axis", Status::ATTRIBUTE_NOT_SET);
+  }
   double elements = 1, span = 0;
   for (int axis = 0; axis < tensor.rank(); ++axis) {
     const auto extent = static_cast<double>(tensor.dims[axis]);

@@ -94,8 +94,8 @@ void Planner::check_support() {
 const std::shared_ptr<const Plan>& Planner::listed(int64_t index) {
   check_support();
   if (index < 0 || index >= std::ssize(listed_)) {
-    fail(Status::GRAPH_EXECUTION_PLAN_CREATION_FAILED, "there is no plan {}: graph '{}' has {}", index,
-         source_->graph.name, listed_.size());
+    fail(Status::GRAPH_EXECUTION_FAILED, "there is no plan {}: graph '{}' has {}", index, source_->graph.name,
+         listed_.size());
   }
   return listed_[index];
 }

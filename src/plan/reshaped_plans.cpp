@@ -22,6 +22,10 @@ Graph with_shapes(Graph graph, const std::vector<ShapeOverride>& overrides) {
     if (tensor == graph.tensors.end()) continue;
     tensor->dims = shape.dims;
     tensor->strides = shape.strides;
+    // Programs give a ragged tensor the strides of its (token, head, feature) buffer. Its batch stride is never read.
+    if (tensor->ragged_offset && tensor->rank() == 4 && shape.strides.size() == 3) {
+      tensor->strides = {shape.strides[0], shape.strides[1], shape.strides[0], shape.strides[2]};
+    }
   }
   return graph;
 }

@@ -46,7 +46,8 @@ size_t input_count(Mode mode) {
 void infer(Inference& op) {
   const Mode mode = op.get<Mode>("mode");
   const std::span ports(kPorts.data(), input_count(mode));
-  if (ports.size() < kPorts.size() && op.has(kPorts[ports.size()])) {
+  // The original ignores a second input to IDENTITY, and programs pass one.
+  if (mode != Mode::IDENTITY && ports.size() < kPorts.size() && op.has(kPorts[ports.size()])) {
     op.fail(kMismatch, "mode {} takes {} inputs, but {} is set", mode, ports.size(), kPorts[ports.size()]);
   }
   Dims dims;

@@ -18,7 +18,9 @@ void infer(Inference& op) {
   op.shape_like("dV", "V");
   if (op.has("dBias")) {
     if (!op.has("BIAS")) op.fail(Status::ATTRIBUTE_NOT_SET, "{} needs a bias", op.describe("dBias"));
-    op.shape_like("dBias", "BIAS");
+    // It sums over the axes where it has extent 1, which need not be those of the bias.
+    op.shape_like("dBias", "BIAS", op.dims("dBias").empty() ? op.dims("BIAS") : op.dims("dBias"));
+    op.require_broadcasts_to("dBias", score_dims(op));
   }
   if (op.has("DSINK_TOKEN")) {
     if (!op.has("SINK_TOKEN")) op.fail(Status::ATTRIBUTE_NOT_SET, "{} needs a sink_token", op.describe("DSINK_TOKEN"));

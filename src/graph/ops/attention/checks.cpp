@@ -116,30 +116,29 @@ std::vector<AttributeDef> with_common_attributes(std::vector<AttributeDef> own) 
 }
 
 std::vector<std::string_view> with_common_setters(std::vector<std::string_view> own) {
-  return joined(
-      {"set_attn_scale(ATTN_SCALE)",
-       "set_bias(BIAS)",
-       "set_alibi_mask(alibi_mask)",
-       "set_padding_mask(padding_mask)",
-       "set_seq_len_q(SEQ_LEN_Q)",
-       "set_seq_len_kv(SEQ_LEN_KV)",
-       "set_cu_seq_len_q(CU_SEQ_LEN_Q)",
-       "set_cu_seq_len_kv(CU_SEQ_LEN_KV)",
-       "set_max_total_seq_len_q(max_total_seq_len_q)",
-       "set_max_total_seq_len_kv(max_total_seq_len_kv)",
-       "set_diagonal_alignment(diagonal_alignment)",
-       "set_diagonal_band_left_bound(left_bound)",
-       "set_sliding_window_length(left_bound)",
-       "set_diagonal_band_right_bound(right_bound)",
-       "set_causal_mask(bool value) { if (value) "
-       "set_diagonal_alignment(DiagonalAlignment_t::TOP_LEFT).set_diagonal_band_right_bound(0); }",
-       "set_causal_mask_bottom_right(bool value) { if (value) "
-       "set_diagonal_alignment(DiagonalAlignment_t::BOTTOM_RIGHT).set_diagonal_band_right_bound(0); }",
-       "set_dropout(dropout_probability, SEED, OFFSET)",
-       "set_rng_dump(RNG_DUMP)",
-       "set_score_mod(SCORE_MOD)",
-       "set_sink_token(SINK_TOKEN)"},
-      own);
+  return joined({"set_attn_scale(ATTN_SCALE)",
+                 "set_bias(BIAS)",
+                 "set_alibi_mask(alibi_mask)",
+                 "set_padding_mask(padding_mask)",
+                 "set_seq_len_q(SEQ_LEN_Q)",
+                 "set_seq_len_kv(SEQ_LEN_KV)",
+                 "set_cu_seq_len_q(CU_SEQ_LEN_Q)",
+                 "set_cu_seq_len_kv(CU_SEQ_LEN_KV)",
+                 "set_max_total_seq_len_q(max_total_seq_len_q)",
+                 "set_max_total_seq_len_kv(max_total_seq_len_kv)",
+                 "set_diagonal_alignment(diagonal_alignment)",
+                 "set_diagonal_band_left_bound(left_bound)",
+                 "set_sliding_window_length(left_bound)",
+                 "set_diagonal_band_right_bound(right_bound)",
+                 "set_causal_mask(bool value) { if (value) "
+                 "set_diagonal_alignment(DiagonalAlignment_t::TOP_LEFT).set_diagonal_band_right_bound(0); }",
+                 "set_causal_mask_bottom_right(bool value) { if (value) "
+                 "set_diagonal_alignment(DiagonalAlignment_t::BOTTOM_RIGHT).set_diagonal_band_right_bound(0); }",
+                 "set_dropout(dropout_probability, SEED, OFFSET)",
+                 "set_rng_dump(RNG_DUMP)",
+                 "set_score_mod(SCORE_MOD)",
+                 "set_sink_token(SINK_TOKEN)"},
+                own);
 }
 
 void check_common(const NodeReader& op) {
@@ -169,10 +168,10 @@ void infer_common(Inference& op) {
   infer_keys_or_values(op, "V", "PAGE_TABLE_V", scores);
   infer_lengths(op, scores[kBatchAxis]);
 
-  for (const char* port : {"ATTN_SCALE", "SEED", "OFFSET", "DROPOUT_SCALE"}) {
+  for (const char* port : {"ATTN_SCALE", "SEED", "OFFSET"}) {
     if (op.has(port)) op.require_broadcasts_to(port, {1, 1, 1, 1});
   }
-  for (const char* port : {"BIAS", "DROPOUT_MASK", "SCORE_MOD", "SCORE_MOD_BPROP"}) {
+  for (const char* port : {"BIAS", "DROPOUT_MASK", "DROPOUT_SCALE", "SCORE_MOD", "SCORE_MOD_BPROP"}) {
     if (op.has(port)) op.require_broadcasts_to(port, scores);
   }
   if (op.has("BIAS") && op.tensor("BIAS").data_type == DataType::BOOLEAN) {

@@ -88,11 +88,16 @@ void lower_options(Lowering& op, Attention& attention, const Scales& scales) {
   attention.band = band_of(op);
   attention.score = score_function(op, dims);
   if (op.has("SINK_TOKEN")) attention.sink = builder.stored(cast(op.raw("SINK_TOKEN"), Dtype::kFloat32));
-  if (op.has("DROPOUT_MASK")) {
-    attention.weight = builder.function(dims, {}, {broadcast(cast(op.raw("DROPOUT_MASK"), Dtype::kFloat32), dims)});
+  Value kept = scales.kept;
+  const bool scale_varies = op.has("DROPOUT_SCALE") && volume(op.dims("DROPOUT_SCALE")) != 1;
+  if (!scale_varies) kept = kept * product_of(op, {"DROPOUT_SCALE"});
+  if (op.has("DROPOUT_MASK") || scale_varies) {
+    Value weight = builder.constant(1, Dtype::kFloat32);
+    if (op.has("DROPOUT_MASK")) weight = cast(op.raw("DROPOUT_MASK"), Dtype::kFloat32);
+    if (scale_varies) weight = weight * cast(op.raw("DROPOUT_SCALE"), Dtype::kFloat32);
+    attention.weight = builder.function(dims, {}, {broadcast(weight, dims)});
   }
 
-  Value kept = scales.kept * product_of(op, {"DROPOUT_SCALE"});
   Value seed = builder.constant(0, Dtype::kInt64);
   Value offset = seed;
   if (const double dropped = op.get_or("dropout_probability", 0.0); dropped > 0) {
