@@ -44,10 +44,10 @@ class RowStage {
   TREADLE_DEVICE auto read(const Io& io) const {
     using T = ElementAt<Body, kIndex>;
     using Run = Pieces<T, kIsScalar<kIndex> ? 1 : Points::kWidth>;
-    Vec<T, kIsScalar<kIndex> ? 1 : Points::kCount> values{};
+    Vec<T, kElements<kIndex>> values{};
     const uint32_t shift = kHasStretches && !kIsScalar<kIndex> ? stretch_start<kIndex>(io) % 16 : 0;
 #pragma unroll
-    for (int run = 0; run < (kIsScalar<kIndex> ? 1 : Points::kRuns); ++run) {
+    for (int run = 0; run < kDistinctRuns<kIndex>; ++run) {
       Run raw;
 #pragma unroll
       for (int i = 0; i < Run::kCount; ++i) {
@@ -56,21 +56,25 @@ class RowStage {
       }
       insert(values, run * Points::kWidth, raw.values());
     }
-    return values;
+    return repeat<Points::kCount, 1>(values);
   }
 
  private:
   static constexpr bool kHasStretches = Points::kWidth == 1;
   template <int kIndex>
   static constexpr bool kIsScalar = kHasAccess<Body, kIndex, Access::kScalar>;
+  template <int kIndex>
+  static constexpr int kDistinctRuns =
+      kIsScalar<kIndex> || RunIo<Body, Points>::template kIsRepeated<kIndex> ? 1 : Points::kRuns;
+  template <int kIndex>
+  static constexpr int kElements = kIsScalar<kIndex> ? 1 : kDistinctRuns<kIndex> * Points::kWidth;
 
   template <int kEnd>
   static TREADLE_HOST_DEVICE constexpr int bytes_before() {
     if constexpr (kEnd == 0) {
       return 0;
     } else {
-      constexpr int kBytes =
-          staged_bytes(kIsScalar<kEnd - 1> ? 1 : Points::kCount, kBits<ElementAt<Body, kEnd - 1>>, kHasStretches);
+      constexpr int kBytes = staged_bytes(kElements<kEnd - 1>, kBits<ElementAt<Body, kEnd - 1>>, kHasStretches);
       return bytes_before<kEnd - 1>() + (kIsStaged<kEnd - 1> ? kWarpThreads * kBytes : 0);
     }
   }
@@ -108,7 +112,7 @@ class RowStage {
     } else {
       using Run = Pieces<T, Points::kWidth>;
 #pragma unroll
-      for (int piece = 0; piece < Points::kRuns * Run::kCount; ++piece) {
+      for (int piece = 0; piece < kDistinctRuns<kIndex> * Run::kCount; ++piece) {
         const int run = piece / Run::kCount;
         const auto* source = static_cast<const typename Run::Type*>(io.template vector_address<kIndex>(run));
         ptx::copy_async<Run::kBytes>(address<kIndex>(piece, Run::kBytes), source + piece % Run::kCount,
@@ -122,7 +126,7 @@ class RowStage {
     using T = ElementAt<Body, kIndex>;
     // Along a row, one request serves the runs that share a sector.
     constexpr int kShared = OwnSeat::kRunsAreReduced ? max(kSectorBits / (Points::kWidth * kBits<T>), 1) : 1;
-    constexpr int kRuns = kIsScalar<kIndex> || RunIo<Body, Points>::template kIsRepeated<kIndex> ? 1 : Points::kRuns;
+    constexpr int kRuns = kDistinctRuns<kIndex>;
     const auto& operand = operands_[kIndex];
     if (operand.strides[OwnSeat::kFirstKept + Config::kKeptRank - 1] == 0) return;
 #pragma unroll

@@ -74,6 +74,7 @@ std::string reducer_type(Reducer reducer, Dtype dtype) {
 
 std::string fusion_source(std::string_view name, const Expression& expression, const ChooseAccess& choose_access) {
   std::vector<std::string> specs;
+  specs.reserve(expression.operands.size());
   for (const Operand& operand : expression.operands) {
     specs.push_back(format("\n      OperandSpec<{}, Role::{}, {}>", kernel_type(operand.view.dtype),
                            kernel_role(operand.role), choose_access(operand).name));

@@ -61,3 +61,13 @@ def test_a_split_reduction_stores_its_body_runs_its_tail_and_repeats(device, rng
     assert_rounded(first[0], exact(x) + bias)
     assert_rounded(first[1], np.linalg.norm(exact(x) + bias, axis=0, keepdims=True))
     np.testing.assert_array_equal(g.run(norm), first[1])
+
+
+@pytest.mark.devices("cuda")
+@pytest.mark.parametrize("axes", [(0,), (1,), (0, 1)])
+def test_more_points_than_32_bits_can_count(device, rng, axes):
+    a, b = normal(rng, [70001, 1], mean=1), normal(rng, [1, 66000], mean=1)
+    g = device.graph()
+    y = g.run(reduce(g, g.mul(g.input(a), g.input(b)), [a.size, b.size], axes))
+    expected = (exact(a).sum() if 0 in axes else exact(a)) * (exact(b).sum() if 1 in axes else exact(b))
+    np.testing.assert_allclose(y, np.broadcast_to(expected, y.shape), rtol=1e-5)

@@ -12,7 +12,8 @@ using kernels::map::kBlockThreads;
 
 inline constexpr int kWarpThreads = 32;
 inline constexpr int kVectorBits = 128;
-inline constexpr std::string_view kScalarAccess = "map::Access::kScalar", kVectorAccess = "map::Access::kVector";
+inline constexpr std::string_view kScalarAccess = "map::Access::kScalar", kVectorAccess = "map::Access::kVector",
+                                  kRepeatedVectorAccess = "map::Access::kRepeatedVector";
 
 /// Whether it is strided memory with as many elements as any operand has. These decide a kernel's speed.
 bool is_major(const Operand& operand, const Expression& expression);

@@ -19,6 +19,7 @@ bool can_stage(const Operand& operand, const TeamKernel& kernel) {
   const std::string_view access = mapping.access(operand).name;
   if (operand.role != Operand::Role::kLoad || is_complex(dtype)) return false;
   if (access == kScalarAccess) return bits_of(dtype) >= 32;
+  if (access == kRepeatedVectorAccess) return mapping.width > 1 && vector_bytes(dtype, mapping.width) >= 4;
   if (access != kVectorAccess || !is_major(operand, kernel.body)) return false;
   if (mapping.width > 1) return vector_bytes(dtype, mapping.width) >= 4;
   return kernel.reduced_axes() == axis_bit(rank_of(kernel.body.dims) - 1) &&
@@ -33,7 +34,8 @@ Staging choose_staging(const TeamKernel& kernel, RowForm form, const Target& tar
   for (const Term& term : kernel.body.terms) {
     if (term.kind != Term::Kind::kRead) break;
     const Operand& operand = kernel.body.operands[term.index];
-    const int elements = mapping.access(operand).name == kScalarAccess ? 1 : mapping.width * mapping.runs;
+    const std::string_view access = mapping.access(operand).name;
+    const int elements = access == kScalarAccess ? 1 : mapping.width * (access == kVectorAccess ? mapping.runs : 1);
     const int bytes = kernels::map::staged_bytes(elements, bits_of(term.dtype), mapping.width == 1);
     if (term.index < 31 && can_stage(operand, kernel) && staging.bytes + bytes <= room) {
       staging.operands |= 1 << term.index;

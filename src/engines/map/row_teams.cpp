@@ -29,6 +29,10 @@ class TeamChooser {
   std::optional<RowForm> along_rows() {
     const bool sums_stacks = !kernel_.inputs.empty();
     const RowForm form{registers_ <= 1 && !sums_stacks ? kLightThreads : kHeavyThreads, sums_stacks};
+    // A backward pass of one row has no sums to keep, which makes it a different body. One size is enough for that.
+    const bool is_lone = kernel_.kept() == 1 && form.threads == kHeavyThreads;
+    if (is_lone && fits_cluster(heavy_points_)) return RowForm{kHeavyThreads, true};
+
     const std::vector<int> sizes = compiled_sizes();
     // So little work is bound by latency: give each thread the least to do, unless its block would take long to start.
     const bool is_little = volume(kernel_.body.dims) <= int64_t{form.threads} * kFewPoints * target_.sm_count;
@@ -65,7 +69,8 @@ class TeamChooser {
   /// The points that a thread may hold. They are few, so that a graph needs few kernels whatever its sizes.
   std::vector<int> compiled_sizes() const {
     const int width = kernel_.mapping.width;
-    std::vector<int> sizes{width == 1 ? 12 : 8, 16, 24, kLightPoints};
+    std::vector<int> sizes{8, 16, 24, kLightPoints};
+    if (width == 1) sizes = {12, heavy_points_ > 16 ? 24 : 16, kLightPoints};
     if (width > 1 && width < natural_width(kernel_.body, kFewPoints)) sizes = {16};
     std::erase_if(sizes, [&](int points) { return points > heavy_points_ || points % width != 0; });
     return sizes.empty() ? std::vector{heavy_points_} : sizes;

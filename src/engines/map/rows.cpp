@@ -61,7 +61,7 @@ class RowPlanner {
     schedule_reads(false);
     const auto form = choose_row_teams(kernel_, registers(), step_.block.size / kernel_.mapping.width, target_);
     if (!form) return decline("rows of {} elements are too long to hold in registers", row_size);
-    if (!form->walks) read_early_if_possible();
+    read_early_if_possible(*form);
 
     add_launches(*form);
     const Launch& launch = launches_.calls.front().launch;
@@ -143,12 +143,16 @@ class RowPlanner {
     schedule(kernel_.body, early);
   }
 
-  void read_early_if_possible() {
-    constexpr int kSpareRegisters = 48;
+  void read_early_if_possible(RowForm form) {
+    constexpr int kSpareRegisters = 48, kFewRuns = 4;
+    const Mapping& mapping = kernel_.mapping;
+    // Across rows, a thread needs just one run of each scale.
+    if (kernel_.fastest == Fastest::kKept && mapping.runs <= kFewRuns) return schedule_reads(true);
+    if (form.walks) return;
     const Expression patient = kernel_.body;
     schedule_reads(true);
-    const int points = kernel_.mapping.width * kernel_.mapping.runs;
-    const bool has_room = kernel_.mapping.width > 1 && points * registers() <= kSpareRegisters;
+    const int points = mapping.width * mapping.runs;
+    const bool has_room = mapping.width > 1 && points * registers() <= kSpareRegisters;
     if (points > kFewPoints && !has_room) kernel_.body = patient;
   }
 

@@ -55,6 +55,7 @@ std::vector<View> TeamKernel::store_states(int axis, AxisSet shared_axes, int64_
 
 StructWriter TeamKernel::config(int blocks_per_sm, bool may_split) const {
   std::vector<std::string> reducers;
+  reducers.reserve(inputs.size());
   for (const Reduction::Input& input : inputs) reducers.push_back(reducer_type(input.reducer, input.dtype));
   return mapping.config(blocks_per_sm)
       .expression("kFastest", fastest == Fastest::kKept ? "map::Fastest::kKept" : "map::Fastest::kReduced")

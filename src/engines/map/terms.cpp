@@ -1,11 +1,23 @@
 #include "engines/map/terms.h"
 
-#include <algorithm>
-#include <numeric>
-
 namespace treadle::map {
 
+namespace {
+
 using enum Term::Kind;
+
+/// Moves the terms of one kind to the front or the back, and keeps the order otherwise.
+void move_terms(Expression& expression, Term::Kind kind, bool to_front) {
+  std::vector<int> order;
+  for (const bool takes_kind : {to_front, !to_front}) {
+    for (int i = 0; i < std::ssize(expression.terms); ++i) {
+      if ((expression.terms[i].kind == kind) == takes_kind) order.push_back(i);
+    }
+  }
+  reorder_terms(expression, order);
+}
+
+}  // namespace
 
 int add_term(Expression& expression, const Term& term) {
   expression.terms.push_back(term);
@@ -34,11 +46,8 @@ void add_yield(Expression& expression, int index, const std::array<int, 3>& argu
 }
 
 std::vector<int> take_yields(Expression& expression) {
-  std::vector<int> order(expression.terms.size());
-  std::iota(order.begin(), order.end(), 0);
-  const auto yields = std::ranges::stable_partition(order, [&](int i) { return expression.terms[i].kind != kYield; });
-  std::vector<int> values(yields.size());
-  reorder_terms(expression, order);
+  move_terms(expression, kYield, false);
+  std::vector<int> values(expression.count(kYield));
   for (size_t i = 0; i < values.size(); ++i) {
     values[expression.terms.back().index] = expression.terms.back().arguments[0];
     expression.terms.pop_back();
@@ -58,11 +67,6 @@ void reorder_terms(Expression& expression, const std::vector<int>& order) {
   expression.terms = std::move(terms);
 }
 
-void hoist_reads(Expression& expression) {
-  std::vector<int> order(expression.terms.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_partition(order, [&](int i) { return expression.terms[i].kind == kRead; });
-  reorder_terms(expression, order);
-}
+void hoist_reads(Expression& expression) { move_terms(expression, kRead, true); }
 
 }  // namespace treadle::map
