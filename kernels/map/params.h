@@ -48,14 +48,13 @@ inline constexpr int kStretchRuns = 16;
 struct StackShape {
   int64_t height;
   WideDivisor slices;
+  int depth;         ///< Rows fetched ahead: 1 or 2.
   int stage_offset;  ///< In shared memory.
   int sums_bytes;    ///< The buffer in which the teams of a block combine their sums.
 };
 
-/// What an operand's `elements` take of the stage, for each thread. A stretch may start anywhere in its first piece.
-TREADLE_HOST_DEVICE constexpr int staged_bytes(int elements, int bits, bool is_stretch) {
-  return round_up((elements + is_stretch) * bits / 8, 16);
-}
+/// What an operand's `elements` take of the stage, for each thread and row.
+TREADLE_HOST_DEVICE constexpr int staged_bytes(int elements, int bits) { return round_up(elements * bits / 8, 16); }
 
 /// Two barriers, and then two buffers for a block's exchanges and two for a cluster's.
 TREADLE_HOST_DEVICE constexpr int exchange_offset(int buffer, int buffer_bytes) { return 16 + buffer * buffer_bytes; }

@@ -101,7 +101,7 @@ struct WalkingRows {
   using Sums = Accumulators<Reducers, Points::kCount>;
 
   struct Io : RowIo<Config, Body> {
-    const Stage& stage;
+    Stage& stage;
     Sums& sums;
     Place next_row;
     bool has_fetched = false;
@@ -109,7 +109,7 @@ struct WalkingRows {
     template <int kIndex>
     TREADLE_DEVICE auto read() const {
       if constexpr (Stage::template kIsStaged<kIndex>)
-        return stage.template read<kIndex>(*this);
+        return stage.template read<kIndex>();
       else
         return RowIo<Config, Body>::template read<kIndex>();
     }
@@ -148,17 +148,18 @@ struct WalkingRows {
     };
 
     ptx::wait_for_prior_grid();
-    const Stage stage(params.body, seat, params.stack.stage_offset);
-    stage.fetch(row_at(top));
+    Stage stage(params.body, seat, params.stack);
+#pragma unroll 1
+    for (int ahead = 0; ahead < params.stack.depth; ++ahead) stage.fetch(row_at(top + ahead * stride));
     Sums sums;
 #pragma unroll 1
     for (Offset level = top; level < height; level += stride) {
       stage.wait();
-      Io io{{params.body, seat, row_at(level), exchange}, stage, sums, row_at(level + stride)};
+      Io io{{params.body, seat, row_at(level), exchange}, stage, sums, row_at(level + params.stack.depth * stride)};
       Body::run(io);
       io.fetch_next_row();
     }
-    stage.wait();
+    ptx::copy_async_wait<0>();
 
     if constexpr (Reducers::kSize > 0) {
       const Team all_teams{uint32_t(params.shape.teams), seat.team.members, uint32_t(seat.team_index),

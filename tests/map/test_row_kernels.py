@@ -69,7 +69,8 @@ def test_layer_norm(device, rng, rows, width):
         (300, 24),
         (23, 776),
         sweep(41, 333),
-        (19, 1025),  # Rows that start anywhere in a vector.
+        sweep(19, 1025),
+        (13, 5120),  # Two rows are fetched ahead.
         sweep(7, 9000),
         *[sweep(2_400_000 // width + 1, width) for width in (128, 768, 1025, 4096, 12288, 40001)],
     ],

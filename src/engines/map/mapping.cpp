@@ -89,7 +89,7 @@ OperandAccess Mapping::access(const Operand& operand) const {
     return {repeats ? kScalarAccess : "map::Access::kUniform"};
   }
   if (operand.is_memory() && (straddles ? has_flat_vectors(view, width) : has_vectors(view, last, width))) {
-    if (repeats) return {kRepeatedVectorAccess, vector_bytes(view.dtype, width)};
+    if (repeats) return {"map::Access::kRepeatedVector", vector_bytes(view.dtype, width)};
     if (!shares_elements) return {kVectorAccess, vector_bytes(view.dtype, width)};
   }
   return repeats ? OperandAccess{"map::Access::kRepeatedElements"} : general_access(operand);

@@ -12,8 +12,7 @@ using kernels::map::kBlockThreads;
 
 inline constexpr int kWarpThreads = 32;
 inline constexpr int kVectorBits = 128;
-inline constexpr std::string_view kScalarAccess = "map::Access::kScalar", kVectorAccess = "map::Access::kVector",
-                                  kRepeatedVectorAccess = "map::Access::kRepeatedVector";
+inline constexpr std::string_view kScalarAccess = "map::Access::kScalar", kVectorAccess = "map::Access::kVector";
 
 /// Whether it is strided memory with as many elements as any operand has. These decide a kernel's speed.
 bool is_major(const Operand& operand, const Expression& expression);

@@ -8,6 +8,7 @@ namespace {
 constexpr int kLargestCluster = 8;  // The portable limit.
 // Half of a thread's registers hold points: 32 of 64 with 1024 threads on an SM, or 64 of 128 with 512.
 constexpr int kLightThreads = 1024, kHeavyThreads = 512, kLightPoints = 32, kHeavyRegisters = 64;
+constexpr int kFewPoints = 8;
 /// Longer rows do as well on single elements, which saves compiling kernels for them.
 constexpr int kLongestHalfVectorRow = 4096;
 
@@ -18,8 +19,8 @@ int64_t team_size(int64_t threads) {
 
 class TeamChooser {
  public:
-  TeamChooser(TeamKernel& kernel, double registers_per_point, int least_members, const Target& target)
-      : kernel_(kernel), registers_(registers_per_point), least_members_(least_members), target_(target) {
+  TeamChooser(TeamKernel& kernel, RegisterNeeds needs, int least_members, const Target& target)
+      : kernel_(kernel), needs_(needs), registers_(needs.patient), least_members_(least_members), target_(target) {
     for (const Reduction::Input& input : kernel.inputs) registers_ += state_bytes(input) / 4.0;
     heavy_points_ = kHeavyRegisters;
     while (heavy_points_ > std::max(kFewPoints, kernel.mapping.width) && heavy_points_ * registers_ > kHeavyRegisters)
@@ -34,9 +35,8 @@ class TeamChooser {
     if (is_lone && fits_cluster(heavy_points_)) return RowForm{kHeavyThreads, true};
 
     const std::vector<int> sizes = compiled_sizes();
-    // So little work is bound by latency: give each thread the least to do, unless its block would take long to start.
     const bool is_little = volume(kernel_.body.dims) <= int64_t{form.threads} * kFewPoints * target_.sm_count;
-    if (is_little && fits_block(sizes.front(), kBlockThreads)) return form;
+    if (is_little && fits_with_least_latency(sizes, form.threads)) return form;
 
     // A block that fills an SM does better by walking, but only with vectors.
     const int most_threads = kernel_.mapping.width == 1 ? form.threads : kHeavyThreads;
@@ -91,7 +91,7 @@ class TeamChooser {
     return useful * std::min(sectors_in_request / 2, 1.0) + (kernel_.members <= kBlockThreads ? 1e-3 / points : 0);
   }
 
-  /// These two leave their choice in the kernel.
+  /// These leave their choice in the kernel.
   bool fits_block(int points, int most_threads, int splits = 1) {
     kernel_.mapping.runs = points / kernel_.mapping.width;
     const int64_t members = ceil_div(kernel_.reduced(), kernel_.mapping.runs * splits);
@@ -102,6 +102,17 @@ class TeamChooser {
     return true;
   }
 
+  /// Gives each thread the least to do, unless its block would take long to start, and never waits twice for memory.
+  bool fits_with_least_latency(const std::vector<int>& sizes, int most_threads) {
+    int chosen = 0;
+    for (const int points : sizes) {
+      if (!fits_block(points, most_threads) || !can_read_eagerly(kernel_.mapping, needs_)) continue;
+      chosen = points;
+      if (kernel_.members <= kBlockThreads) break;
+    }
+    return chosen != 0 && fits_block(chosen, most_threads);
+  }
+
   bool fits_cluster(int points) {
     for (int splits = 1; splits <= (target_.arch >= 90 ? kLargestCluster : 1); ++splits) {
       if (fits_block(points, kHeavyThreads, splits)) return true;
@@ -110,13 +121,20 @@ class TeamChooser {
   }
 
   TeamKernel& kernel_;
-  double registers_;
+  RegisterNeeds needs_;
+  double registers_;  ///< For each point, with the sums across rows.
   int least_members_;
   const Target& target_;
   int heavy_points_;
 };
 
 }  // namespace
+
+bool can_read_eagerly(const Mapping& mapping, RegisterNeeds needs) {
+  constexpr int kSpareRegisters = 48;
+  const int points = mapping.width * mapping.runs;
+  return points <= kFewPoints || (mapping.width > 1 && points * needs.eager <= kSpareRegisters);
+}
 
 int choose_row_width(const TeamKernel& kernel, Block block) {
   const int width = natural_width(kernel.body, kFewPoints, block);
@@ -125,9 +143,9 @@ int choose_row_width(const TeamKernel& kernel, Block block) {
   return width >= kFewPoints && is_short && fits_width(kernel.body, width / 2) ? width / 2 : 1;
 }
 
-std::optional<RowForm> choose_row_teams(TeamKernel& kernel, double registers_per_point, int least_members,
+std::optional<RowForm> choose_row_teams(TeamKernel& kernel, RegisterNeeds needs, int least_members,
                                         const Target& target) {
-  TeamChooser chooser(kernel, registers_per_point, least_members, target);
+  TeamChooser chooser(kernel, needs, least_members, target);
   const auto form = kernel.fastest == Fastest::kReduced ? chooser.along_rows() : chooser.across_rows();
   if (kernel.splits == 1) kernel.teams = std::max(kBlockThreads / 2 / (kernel.members * kernel.columns), 1);
   return form;

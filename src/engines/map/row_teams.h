@@ -7,8 +7,10 @@
 
 namespace treadle::map {
 
-/// The points of a thread that are few enough to load every operand at once.
-inline constexpr int kFewPoints = 8;
+/// For each point of a thread, if scales and biases are read only when they are needed, or else first of all.
+struct RegisterNeeds {
+  double patient, eager;
+};
 
 /// What a kernel is compiled for.
 struct RowForm {
@@ -16,12 +18,15 @@ struct RowForm {
   bool walks;   ///< See WalkingRows.
 };
 
+/// Whether a thread that does not walk has room to read everything first.
+bool can_read_eagerly(const Mapping& mapping, RegisterNeeds needs);
+
 /// The width of the runs along or across the rows.
 int choose_row_width(const TeamKernel& kernel, Block block);
 
 /// Sets the kernel's runs, members, columns, teams and splits. A team has `least_members` or a multiple. Nothing if a
 /// row is too long to hold.
-std::optional<RowForm> choose_row_teams(TeamKernel& kernel, double registers_per_point, int least_members,
+std::optional<RowForm> choose_row_teams(TeamKernel& kernel, RegisterNeeds needs, int least_members,
                                         const Target& target);
 
 /// How many blocks, or clusters of them, of a kernel that walks the GPU runs at once.

@@ -58,10 +58,12 @@ class RowPlanner {
       return decline("blocks of {} along axis {} do not fit the lanes that hold its rows", step_.block.size,
                      step_.block.axis);
     }
-    schedule_reads(false);
-    const auto form = choose_row_teams(kernel_, registers(), step_.block.size / kernel_.mapping.width, target_);
+    Expression eager = scheduled(true);
+    kernel_.body = scheduled(false);
+    const RegisterNeeds needs{registers_of(kernel_.body), registers_of(eager)};
+    const auto form = choose_row_teams(kernel_, needs, step_.block.size / kernel_.mapping.width, target_);
     if (!form) return decline("rows of {} elements are too long to hold in registers", row_size);
-    read_early_if_possible(*form);
+    if (!form->walks && can_read_eagerly(kernel_.mapping, needs)) kernel_.body = std::move(eager);
 
     add_launches(*form);
     const Launch& launch = launches_.calls.front().launch;
@@ -130,7 +132,7 @@ class RowPlanner {
   }
 
   /// Scales and biases come from the caches, so they can wait until they are needed.
-  void schedule_reads(bool all_early) {
+  Expression scheduled(bool is_eager) const {
     std::vector<bool> early;
     bool has_major = false;
     for (const Operand& operand : kernel_.body.operands) {
@@ -138,26 +140,15 @@ class RowPlanner {
       // With one row a scale is as large as the input, but it should need no kernel of its own.
       const bool is_input = operand.role == Operand::Role::kLoad && is_major(operand, kernel_.body) &&
                             (!std::exchange(has_major, true) || kernel_.kept() > 1);
-      early.push_back(all_early || is_scalar || is_input);
+      early.push_back(is_eager || is_scalar || is_input);
     }
-    schedule(kernel_.body, early);
+    Expression body = kernel_.body;
+    schedule(body, early);
+    return body;
   }
 
-  void read_early_if_possible(RowForm form) {
-    constexpr int kSpareRegisters = 48, kFewRuns = 4;
-    const Mapping& mapping = kernel_.mapping;
-    // Across rows, a thread needs just one run of each scale.
-    if (kernel_.fastest == Fastest::kKept && mapping.runs <= kFewRuns) return schedule_reads(true);
-    if (form.walks) return;
-    const Expression patient = kernel_.body;
-    schedule_reads(true);
-    const int points = mapping.width * mapping.runs;
-    const bool has_room = mapping.width > 1 && points * registers() <= kSpareRegisters;
-    if (points > kFewPoints && !has_room) kernel_.body = patient;
-  }
-
-  double registers() const {
-    return registers_per_point(kernel_.body, kernel_.reduced_axes(), kernel_.mapping.width > 1);
+  double registers_of(const Expression& body) const {
+    return registers_per_point(body, kernel_.reduced_axes(), kernel_.mapping.width > 1);
   }
 
   void add_launches(RowForm form) {
