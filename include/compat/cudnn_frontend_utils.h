@@ -10,9 +10,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
-#include <iomanip>
 #include <iostream>
-#include <map>
 #include <numeric>
 #include <sstream>
 #include <stdexcept>

@@ -198,6 +198,7 @@ class BasicGraph {
   error_t get_workspace_size_plan_at_index(Handle /*handle*/, int64_t index, int64_t& bytes, const Uids& uids,
                                            const Shapes& dims, const Shapes& strides) const {
     const detail::Overrides overrides{uids, dims, strides};
+    TREADLE_RETURN_IF_BAD(overrides.check());
     return state_.workspace_bytes(index, &overrides, bytes);
   }
   int64_t get_workspace_size_plan_at_index(int64_t index) const {
@@ -238,6 +239,7 @@ class BasicGraph {
   error_t execute_plan_at_index(Handle handle, const Pack& pack, void* workspace, int64_t index, const Uids& uids,
                                 const Shapes& dims, const Shapes& strides) const {
     const detail::Overrides overrides{uids, dims, strides};
+    TREADLE_RETURN_IF_BAD(overrides.check());
     return state_.run(&Library::graph_execute, handle, pack, workspace, index, &overrides);
   }
   error_t execute_plan_at_index(Handle handle, void* const* buffers, int count, void* workspace, int64_t index) const {

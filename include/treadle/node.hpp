@@ -9,6 +9,9 @@
 
 #include "treadle/tensor.hpp"
 
+/// Spares every program that does not call a function the time to compile what it uses.
+#define TREADLE_LAZY template <int = 0>
+
 namespace treadle::graph {
 
 class Graph;
@@ -25,8 +28,8 @@ class Fractions {
   };
 
   // NOLINTBEGIN(google-explicit-constructor)
-  Fractions(std::initializer_list<int64_t> values) { append(values); }
-  Fractions(std::initializer_list<Fraction> values) { append(values); }
+  TREADLE_LAZY Fractions(std::initializer_list<int64_t> values) { append(values); }
+  TREADLE_LAZY Fractions(std::initializer_list<Fraction> values) { append(values); }
   template <class T>
   Fractions(const std::vector<T>& values) {
     append(values);
@@ -40,9 +43,11 @@ class Fractions {
   void append(const Values& values) {
     for (const auto& value : values) {
       if constexpr (std::is_integral_v<typename Values::value_type>) {
-        pairs_.insert(pairs_.end(), {value, 1});
+        pairs_.push_back(value);
+        pairs_.push_back(1);
       } else {
-        pairs_.insert(pairs_.end(), {value.numerator, value.denominator});
+        pairs_.push_back(value.numerator);
+        pairs_.push_back(value.denominator);
       }
     }
   }
@@ -56,7 +61,8 @@ namespace treadle::detail {
 
 using graph::TensorPtr;
 
-inline std::vector<int64_t> flattened(const std::vector<std::pair<int64_t, int64_t>>& pairs) {
+template <class Pairs>
+std::vector<int64_t> flattened(const Pairs& pairs) {
   std::vector<int64_t> values;
   for (const auto& [first, second] : pairs) values.insert(values.end(), {first, second});
   return values;
@@ -105,7 +111,8 @@ struct NodeRecord {
   [[gnu::noinline]] void set_input(const char* port, const TensorPtr& tensor) {
     field(Field::kInput, port).tensor = tensor;
   }
-  void set_input(const char* port, const std::vector<TensorPtr>& list) {
+  template <class Tensor>
+  void set_input(const char* port, const std::vector<Tensor>& list) {
     for (Field& old : fields) {
       if (old.kind == Field::kInput && old.is_named(port)) old.tensor = nullptr;
     }
@@ -125,11 +132,11 @@ struct NodeRecord {
   void set_integers(const char* key, const std::vector<int64_t>& values) { integers(key) = values; }
   std::vector<int64_t>& integers(const char* key) { return field(Field::kAttribute, key).integers; }
 
-  void set_callback(Callback callback) {
+  TREADLE_LAZY void set_callback(Callback callback) {
     Field& place = field(Field::kCallback, callback.port);
     place.callback = callback.function ? std::make_shared<Callback>(std::move(callback)) : nullptr;
   }
-  void set_callback(Callback callback, const graph::TensorFunction& function) {
+  TREADLE_LAZY void set_callback(Callback callback, const graph::TensorFunction& function) {
     if (function) {
       callback.function = [function](void* graph, TensorPtr argument) {
         // The graph may live on the stack, so this pointer owns nothing.

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <type_traits>
-#include <variant>
 
 #include "treadle/enums.hpp"
 
@@ -26,9 +25,6 @@ template <class T>
 using IfScalar = std::enable_if_t<kScalarType<T> != DataType_t::NOT_SET>;
 
 struct Scalar {
-  /// The 16-bit types read back as float.
-  using Value = std::variant<int64_t, int32_t, float, double>;
-
   DataType_t type = DataType_t::NOT_SET;
   double real = 0;
   int64_t integer = 0;
@@ -41,7 +37,8 @@ struct Scalar {
   }
 
   bool is_set() const { return type != DataType_t::NOT_SET; }
-  Value value() const {
+  template <class Variant>
+  Variant as() const {
     if (type == DataType_t::INT64) return integer;
     if (type == DataType_t::INT32) return static_cast<int32_t>(integer);
     if (type == DataType_t::DOUBLE) return real;

@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "treadle/scalar.hpp"
@@ -13,6 +14,24 @@
 namespace treadle::detail {
 
 class Description;
+
+/// When a record last changed. Copying or assigning it counts as a change.
+struct Revision {
+  uint64_t time = now();
+
+  Revision() = default;
+  Revision(const Revision& /*other*/) {}
+  Revision& operator=(const Revision& /*other*/) {  // NOLINT(bugprone-unhandled-self-assignment)
+    time = now();
+    return *this;
+  }
+
+  /// Later than every earlier answer in the process.
+  static uint64_t now() {
+    static std::atomic<uint64_t> clock{0};
+    return clock.fetch_add(1, std::memory_order_relaxed) + 1;
+  }
+};
 
 inline treadle_integers view_of(const std::vector<int64_t>& values) { return {values.data(), values.size()}; }
 
@@ -25,7 +44,7 @@ using treadle::ScalarType;
 class Tensor_attributes {
  public:
   using uid_t = int64_t;
-  using pass_by_values_t = detail::Scalar::Value;
+  using pass_by_values_t = std::variant<int64_t, int32_t, float, double>;  ///< The 16-bit types read back as float.
 
   Tensor_attributes() = default;
   /// A scalar that carries its value: a float, double, half, nv_bfloat16, int32_t or int64_t.
@@ -63,9 +82,15 @@ class Tensor_attributes {
   /// A pass-by-value tensor is one element of host memory, read during each call.
   bool get_is_pass_by_value() const { return is_pass_by_value_; }
   Tensor_attributes& set_is_pass_by_value(bool is_by_value) { return set(is_pass_by_value_, is_by_value); }
-  std::optional<pass_by_values_t> get_pass_by_value() const { return value_if(ScalarType::RUNTIME_PARAM); }
+  template <class Value = pass_by_values_t>
+  std::optional<Value> get_pass_by_value() const {
+    return value_if<Value>(ScalarType::RUNTIME_PARAM);
+  }
   bool get_has_compile_time_constant() const { return value_.is_set() && kind_ == ScalarType::COMPILE_TIME_CONST; }
-  std::optional<pass_by_values_t> get_compile_time_constant() const { return value_if(ScalarType::COMPILE_TIME_CONST); }
+  template <class Value = pass_by_values_t>
+  std::optional<Value> get_compile_time_constant() const {
+    return value_if<Value>(ScalarType::COMPILE_TIME_CONST);
+  }
   Tensor_attributes& set_compile_time_constant(detail::Scalar value) {
     return set(value_, value).set(kind_, ScalarType::COMPILE_TIME_CONST).set_is_pass_by_value(true);
   }
@@ -75,7 +100,7 @@ class Tensor_attributes {
   }
 
   /// Where each batch entry starts, in elements divided by the multiplier.
-  std::shared_ptr<Tensor_attributes> get_ragged_offset() const { return ragged_offset_; }
+  const std::shared_ptr<Tensor_attributes>& get_ragged_offset() const { return ragged_offset_; }
   Tensor_attributes& set_ragged_offset(const std::shared_ptr<Tensor_attributes>& offsets) {
     return set(ragged_offset_, offsets);
   }
@@ -95,26 +120,19 @@ class Tensor_attributes {
   /// Says that a BOOLEAN tensor has a byte for each element, also where masks are otherwise packed into bits.
   Tensor_attributes& set_is_bool_array(bool is_bool_array) { return set(is_bool_array_, is_bool_array); }
 
-  /// Differs after any change.
-  uint64_t revision() const { return revision_; }
-
  private:
   friend class detail::Description;
 
   template <class T>
   Tensor_attributes& set(T& field, const T& value) {
     field = value;
-    revision_ = next_revision();
+    revision_ = {};
     return *this;
   }
-  /// Unique in the process, so that assigning one tensor to another shows as a change too.
-  static uint64_t next_revision() {
-    static std::atomic<uint64_t> latest{0};
-    return latest.fetch_add(1, std::memory_order_relaxed);
-  }
-  std::optional<pass_by_values_t> value_if(ScalarType kind) const {
+  template <class Value>
+  std::optional<Value> value_if(ScalarType kind) const {
     if (!value_.is_set() || kind_ != kind) return std::nullopt;
-    return value_.value();
+    return value_.as<Value>();
   }
 
   std::string name_;
@@ -134,7 +152,7 @@ class Tensor_attributes {
   int64_t alignment_ = 16;
   int64_t vector_count_ = 1;
   int64_t vector_axis_ = -1;
-  uint64_t revision_ = next_revision();
+  detail::Revision revision_;
 };
 
 using TensorPtr = std::shared_ptr<Tensor_attributes>;

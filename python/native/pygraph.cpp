@@ -7,12 +7,6 @@ namespace {
 
 using detail::Call;
 
-std::optional<detail::Overrides> view_of(const PyOverrides& given) {
-  if (given.uids && given.dims && given.strides) return detail::Overrides{*given.uids, *given.dims, *given.strides};
-  if (!given.uids && !given.dims && !given.strides) return std::nullopt;
-  raise_error(error_code_t::INVALID_VALUE, "override_uids, override_shapes and override_strides go together");
-}
-
 std::string describe(const treadle_slot* slot) {
   if (slot == nullptr) return "the workspace";
   return std::string("tensor '") + slot->name + "' (uid " + std::to_string(slot->uid) + ")";
@@ -54,6 +48,16 @@ const treadle_slot* find_slot(detail::Slots slots, nb::handle key) {
 
 }  // namespace
 
+std::optional<detail::Overrides> PyOverrides::checked() const {
+  if (!uids && !dims && !strides) return std::nullopt;
+  if (!uids || !dims || !strides) {
+    raise_error(error_code_t::INVALID_VALUE, "override_uids, override_shapes and override_strides go together");
+  }
+  const detail::Overrides lists{*uids, *dims, *strides};
+  check(lists.check());
+  return lists;
+}
+
 void PyGraph::use_handle(OptionalHandle handle) {
   handle_ = handle;
   if (handle) {
@@ -86,8 +90,6 @@ std::vector<TensorPtr> PyGraph::add(detail::NodeRecord& node, const std::vector<
 }
 
 void PyGraph::bind(Call& call, nb::handle pack, nb::handle workspace, const PyOverrides& overrides) const {
-  if (const auto given = view_of(overrides)) check(call.set_overrides(*given));
-
   const detail::Slots slots = state_.slots();
   if (nb::isinstance<nb::dict>(pack)) {
     for (const auto [key, object] : nb::borrow<nb::dict>(pack)) {
@@ -110,7 +112,7 @@ void PyGraph::bind(Call& call, nb::handle pack, nb::handle workspace, const PyOv
 }
 
 int64_t PyGraph::workspace_bytes(int64_t plan, const PyOverrides& overrides) const {
-  const auto given = view_of(overrides);
+  const auto given = overrides.checked();
   int64_t bytes = 0;
   check(state_.workspace_bytes(plan, given ? &*given : nullptr, bytes));
   return bytes;

@@ -12,6 +12,8 @@ struct PyOverrides {
   std::optional<std::vector<int64_t>> uids;
   std::optional<std::vector<std::vector<int64_t>>> dims;
   std::optional<std::vector<std::vector<int64_t>>> strides;
+
+  std::optional<detail::Overrides> checked() const;
 };
 
 class PyGraph : public graph::BasicGraph<PyGraph> {
@@ -27,7 +29,8 @@ class PyGraph : public graph::BasicGraph<PyGraph> {
   template <class Function, class... Arguments>
   void run(Function Library::* function, OptionalHandle handle, nb::handle pack, nb::handle workspace, int64_t plan,
            const PyOverrides& overrides, Arguments... arguments) const {
-    detail::Call call(state_.slots(), context(handle), plan);
+    const auto lists = overrides.checked();
+    detail::Call call(state_.slots(), context(handle), plan, lists ? &*lists : nullptr);
     bind(call, pack, workspace, overrides);
     const nb::gil_scoped_release unlocked;
     check(state_.ask(function, call.get(), arguments...));

@@ -156,7 +156,7 @@ TEST_F(GraphTest, BindingBuffersAllocatesNothing) {
   const treadle_slot slots[] = {{"a", 1, 16, 0, 0, 0}, {"b", 5, 16, 1, 0, 0}};
   const std::unordered_map<int64_t, void*> pack{{5, result_.data()}, {1, ones_to_four_.data()}, {9, nullptr}};
   const size_t before = allocations;
-  detail::Call call({slots, 2}, Handle::cpu(), TREADLE_SELECTED_PLAN);
+  detail::Call call({slots, 2}, Handle::cpu(), TREADLE_SELECTED_PLAN, nullptr);
   const bool is_bound = call.bind_all(pack).is_good();
   EXPECT_EQ(allocations, before);
   ASSERT_TRUE(is_bound);

@@ -22,6 +22,7 @@ TYPES = {
     "bounds": ["const std::vector<std::pair<int64_t, int64_t>>&"],
     "fractions": ["const Fractions&"],
 }
+COSTLY_KINDS = ("tensors", "callback", "bounds", "fractions")
 SETTERS = {
     "tensor": 'set_input("{}", {})',
     "tensors": 'set_input("{}", {})',
@@ -77,8 +78,9 @@ def setters(name: str, setter: Signature | str) -> Iterator[str]:
     if isinstance(setter, str):
         yield f"{name}& {setter[:-1]} return *this; }}"
         return
+    is_costly = any(target.kind in COSTLY_KINDS for parameter in setter.parameters for target in parameter.targets)
     for parameters in overloads(setter):
-        yield f"{name}& {setter.name}({', '.join(parameters)}) {{\n{body(setter, 'node_')}return *this; }}"
+        yield f"{'TREADLE_LAZY ' * is_costly}{name}& {setter.name}({', '.join(parameters)}) {{\n{body(setter, 'node_')}return *this; }}"
 
 
 def attribute_class(name: str, ops: list[Op]) -> str:

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "treadle/detail/library.hpp"
+#include "treadle/detail/scratch.hpp"
 #include "treadle/tensor.hpp"
 
 namespace treadle::detail {
@@ -34,23 +35,30 @@ struct Overrides {
   const std::vector<int64_t>& uids;
   const std::vector<std::vector<int64_t>>& dims;
   const std::vector<std::vector<int64_t>>& strides;
+
+  error_t check() const {
+    if (dims.size() == uids.size() && strides.size() == uids.size()) return {};
+    return {error_code_t::INVALID_VALUE, "override_uids, override_shapes and override_strides differ in length"};
+  }
 };
 
 class Call {
  public:
   static constexpr int64_t kUnknownSize = -1;
 
-  Call(Slots slots, treadle_context context, int64_t plan) : slots_(slots) {
-    if (slots.count > kInlineSlots) {
-      buffers_ = (more_buffers_ = std::make_unique<void*[]>(slots.count)).get();
-      bytes_ = (more_bytes_ = std::make_unique<int64_t[]>(slots.count + 1)).get();
-    }
+  /// `overrides` may be null. If it is not, check it first.
+  [[gnu::noinline]] Call(Slots slots, treadle_context context, int64_t plan, const Overrides* overrides)
+      : slots_(slots),
+        buffers_(slots.count),
+        bytes_(slots.count + 1),
+        overrides_(overrides != nullptr ? overrides->uids.size() : 0),
+        call_{context, plan, buffers_.data(), slots.count, nullptr, bytes_.data(), overrides_.data(), 0} {
     for (size_t index = 0; index < slots.count; ++index) bytes_[index] = kUnbound;
-    call_ = {context, plan, buffers_, slots.count, nullptr, bytes_, nullptr, 0};
     set_workspace(nullptr);
+    for (size_t& index = call_.override_count; overrides != nullptr && index < overrides->uids.size(); ++index) {
+      overrides_[index] = {overrides->uids[index], view_of(overrides->dims[index]), view_of(overrides->strides[index])};
+    }
   }
-  Call(const Call&) = delete;
-  Call& operator=(const Call&) = delete;
 
   void bind(const treadle_slot& slot, void* address, int64_t bytes = kUnknownSize) {
     buffers_[&slot - slots_.data] = address;
@@ -87,20 +95,6 @@ class Call {
     bytes_[slots_.count] = bytes;
   }
 
-  error_t set_overrides(const Overrides& given) {
-    const size_t count = given.uids.size();
-    if (given.dims.size() != count || given.strides.size() != count) {
-      return {error_code_t::INVALID_VALUE, "override_uids, override_shapes and override_strides differ in length"};
-    }
-    overrides_ = std::make_unique<treadle_override[]>(count);
-    for (size_t index = 0; index < count; ++index) {
-      overrides_[index] = {given.uids[index], view_of(given.dims[index]), view_of(given.strides[index])};
-    }
-    call_.overrides = overrides_.get();
-    call_.override_count = count;
-    return {};
-  }
-
   const treadle_call* get() const { return &call_; }
 
  private:
@@ -115,13 +109,9 @@ class Call {
   }
 
   Slots slots_;
-  void* inline_buffers_[kInlineSlots];
-  int64_t inline_bytes_[kInlineSlots + 1];
-  void** buffers_ = inline_buffers_;
-  int64_t* bytes_ = inline_bytes_;
-  std::unique_ptr<void*[]> more_buffers_;
-  std::unique_ptr<int64_t[]> more_bytes_;
-  std::unique_ptr<treadle_override[]> overrides_;
+  Scratch<void*, kInlineSlots> buffers_;
+  Scratch<int64_t, kInlineSlots + 1> bytes_;
+  Scratch<treadle_override> overrides_;
   treadle_call call_;
 };
 

@@ -4,46 +4,32 @@
 #include <unordered_map>
 
 #include "treadle/detail/library.hpp"
+#include "treadle/detail/scratch.hpp"
 #include "treadle/node.hpp"
 
 namespace treadle::detail {
 
-/// Gives each tensor an index, in the order in which it is first met.
-class Numbering {
- public:
-  struct Entry {
-    TensorPtr tensor;
-    uint64_t revision;
-  };
+/// Each tensor's index in the description.
+using Numbering = std::unordered_map<TensorPtr, int32_t>;
 
-  [[gnu::noinline]] int32_t index_of(const TensorPtr& tensor) {
-    int32_t& position = positions_[tensor.get()];
-    if (position == 0) {
-      entries.push_back({tensor, tensor->revision()});
-      position = static_cast<int32_t>(entries.size());
-    }
-    return position - 1;
-  }
-
-  std::vector<Entry> entries;
-
- private:
-  std::unordered_map<const void*, int32_t> positions_;
-};
+/// Numbers the tensor, and its ragged offsets, if they are new.
+[[gnu::noinline]] inline int32_t index_of(const TensorPtr& tensor, Numbering& numbering) {
+  const size_t next = numbering.size();
+  int32_t& index = numbering[tensor];
+  if (numbering.size() == next) return index;
+  index = static_cast<int32_t>(next);
+  if (const TensorPtr& offsets = tensor->get_ragged_offset()) index_of(offsets, numbering);
+  return index;
+}
 
 /// Nodes as the C interface takes them. It points into the records.
 class FlatNodes {
  public:
   /// Without a numbering every tensor is 0, which serves where only the presence of a port matters.
-  [[gnu::cold]] FlatNodes(const NodeRecord* records, size_t count, Numbering* numbering) {
-    size_t fields = 0;
-    for (size_t index = 0; index < count; ++index) fields += records[index].fields.size();
-    nodes_.reset(new treadle_node[count]);
-    ports_.reset(new treadle_port[fields]);
-    attributes_.reset(new treadle_attribute[fields]);
-
-    treadle_port* port = ports_.get();
-    treadle_attribute* attribute = attributes_.get();
+  [[gnu::cold]] FlatNodes(const NodeRecord* records, size_t count, Numbering* numbering)
+      : nodes_(count), ports_(field_count(records, count)), attributes_(field_count(records, count)) {
+    treadle_port* port = ports_.data();
+    treadle_attribute* attribute = attributes_.data();
     for (size_t index = 0; index < count; ++index) {
       const NodeRecord& record = records[index];
       treadle_node& node = nodes_[index];
@@ -63,21 +49,26 @@ class FlatNodes {
     }
   }
 
-  const treadle_node* data() const { return nodes_.get(); }
+  const treadle_node* data() const { return nodes_.data(); }
 
  private:
+  static size_t field_count(const NodeRecord* records, size_t count) {
+    size_t fields = 0;
+    for (size_t index = 0; index < count; ++index) fields += records[index].fields.size();
+    return fields;
+  }
   static size_t write_ports(const NodeRecord& record, Field::Kind kind, Numbering* numbering, treadle_port*& next) {
     const treadle_port* first = next;
     for (const Field& field : record.fields) {
       if (field.kind != kind || field.tensor == nullptr) continue;
-      *next++ = {field.name, numbering != nullptr ? numbering->index_of(field.tensor) : 0};
+      *next++ = {field.name, numbering != nullptr ? index_of(field.tensor, *numbering) : 0};
     }
     return static_cast<size_t>(next - first);
   }
 
-  std::unique_ptr<treadle_node[]> nodes_;
-  std::unique_ptr<treadle_port[]> ports_;
-  std::unique_ptr<treadle_attribute[]> attributes_;
+  Scratch<treadle_node> nodes_;
+  Scratch<treadle_port> ports_;
+  Scratch<treadle_attribute> attributes_;
 };
 
 class Description {
@@ -90,7 +81,7 @@ class Description {
   };
 
   Settings& change_settings() {
-    is_sent_ = false;
+    sent_at_ = 0;
     return settings_;
   }
   bool has_nodes() const { return !nodes_.empty(); }
@@ -109,7 +100,7 @@ class Description {
       tensors[index] = add_result(node, results[index].port);
     }
     nodes_.push_back(std::move(node));
-    is_sent_ = false;
+    sent_at_ = 0;
     return error;
   }
   void remove_last_node() { nodes_.pop_back(); }
@@ -128,41 +119,38 @@ class Description {
   }
 
   bool changed_since_sent() const {
-    for (const auto& [tensor, revision] : sent_) {
-      if (tensor->revision() != revision) return true;
+    for (const auto& [tensor, index] : sent_) {
+      if (tensor->revision_.time > sent_at_) return true;
     }
-    return !is_sent_;
+    return sent_at_ == 0;
   }
 
   /// Sends the tensors that the nodes use, and no others.
   [[gnu::cold]] error_t send(treadle_graph** graph) {
-    is_sent_ = false;
-    Numbering numbering;
-    const FlatNodes nodes(nodes_.data(), nodes_.size(), &numbering);
-    std::vector<treadle_tensor> tensors;
-    while (tensors.size() < numbering.entries.size()) {  // A ragged tensor brings in its offsets.
-      tensors.push_back(flatten(*numbering.entries[tensors.size()].tensor, numbering));
-    }
+    sent_at_ = 0;
+    sent_.clear();
+    const FlatNodes nodes(nodes_.data(), nodes_.size(), &sent_);
+    const Scratch<treadle_tensor> tensors(sent_.size());
+    for (const auto& [tensor, index] : sent_) tensors[index] = flatten(*tensor);
     const treadle_description description{settings_.name.c_str(),
                                           static_cast<treadle_data_type>(settings_.io_data_type),
                                           static_cast<treadle_data_type>(settings_.intermediate_data_type),
                                           static_cast<treadle_data_type>(settings_.compute_data_type),
                                           tensors.data(),
-                                          tensors.size(),
+                                          sent_.size(),
                                           nodes.data(),
                                           nodes_.size()};
     TREADLE_RETURN_IF_BAD(call(&Library::graph_create, &description, graph));
-    sent_ = std::move(numbering.entries);
-    is_sent_ = true;
+    sent_at_ = Revision::now();
     return {};
   }
 
   /// Fills in what the library inferred, which does not count as a change.
   [[gnu::noinline]] error_t read_back(const treadle_graph* graph, bool with_uids) {
-    for (size_t index = 0; index < sent_.size(); ++index) {
+    for (const auto& [tensor, index] : sent_) {
       treadle_tensor inferred{};
-      TREADLE_RETURN_IF_BAD(call(&Library::graph_tensor, graph, index, &inferred));
-      fill_in(*sent_[index].tensor, inferred, with_uids);
+      TREADLE_RETURN_IF_BAD(call(&Library::graph_tensor, graph, static_cast<size_t>(index), &inferred));
+      fill_in(*tensor, inferred, with_uids);
     }
     return {};
   }
@@ -224,7 +212,7 @@ class Description {
     return argument;
   }
 
-  static treadle_tensor flatten(const graph::Tensor_attributes& tensor, Numbering& numbering) {
+  treadle_tensor flatten(const graph::Tensor_attributes& tensor) {
     const auto flag = [](bool is_set, uint32_t bit) { return is_set ? bit : 0; };
     const bool is_embedded = tensor.value_.is_set();
     const bool is_ragged = tensor.ragged_offset_ != nullptr;
@@ -239,7 +227,7 @@ class Description {
             tensor.uid_,
             tensor.alignment_,
             static_cast<treadle_tensor_reordering>(tensor.reordering_),
-            is_ragged ? numbering.index_of(tensor.ragged_offset_) : 0,
+            is_ragged ? index_of(tensor.ragged_offset_, sent_) : 0,
             tensor.ragged_multiplier_,
             tensor.vector_count_,
             tensor.vector_axis_,
@@ -258,8 +246,8 @@ class Description {
 
   Settings settings_;
   std::vector<NodeRecord> nodes_;
-  std::vector<Numbering::Entry> sent_;  ///< In the library's order.
-  bool is_sent_ = false;
+  Numbering sent_;
+  uint64_t sent_at_ = 0;  ///< 0 if the nodes or settings have changed since.
 };
 
 }  // namespace treadle::detail

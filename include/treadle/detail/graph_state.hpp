@@ -74,16 +74,14 @@ class GraphState {
   [[gnu::noinline]] error_t run(Function Library::* function, Handle handle, const Pack& pack, void* workspace,
                                 int64_t plan, const Overrides* overrides, Arguments... arguments) const {
     if (graph_ == nullptr) return not_built();
-    Call bound(slots_, handle, plan);
+    Call bound(slots_, handle, plan, overrides);
     bound.set_workspace(workspace);
     TREADLE_RETURN_IF_BAD(bound.bind_all(pack));
-    if (overrides != nullptr) TREADLE_RETURN_IF_BAD(bound.set_overrides(*overrides));
     return call(function, graph_.get(), bound.get(), arguments...);
   }
 
   [[gnu::noinline]] error_t workspace_bytes(int64_t plan, const Overrides* overrides, int64_t& bytes) const {
-    Call query({}, Handle(device, nullptr), plan);
-    if (overrides != nullptr) TREADLE_RETURN_IF_BAD(query.set_overrides(*overrides));
+    const Call query({}, Handle(device, nullptr), plan, overrides);
     return ask(&Library::graph_workspace, query.get(), &bytes);
   }
 

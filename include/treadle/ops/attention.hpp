@@ -85,7 +85,7 @@ class SDPA_attributes : public Attributes<SDPA_attributes> {
     node_.set_output("RNG_DUMP", rng_dump);
     return *this;
   }
-  SDPA_attributes& set_score_mod(const TensorFunction& score_mod) {
+  TREADLE_LAZY SDPA_attributes& set_score_mod(const TensorFunction& score_mod) {
     node_.set_callback({"SCORE_MOD",
                         "SCORE_MOD_ARGUMENT",
                         "attention_score",
@@ -235,7 +235,7 @@ class SDPA_backward_attributes : public Attributes<SDPA_backward_attributes> {
     node_.set_output("RNG_DUMP", rng_dump);
     return *this;
   }
-  SDPA_backward_attributes& set_score_mod(const TensorFunction& score_mod) {
+  TREADLE_LAZY SDPA_backward_attributes& set_score_mod(const TensorFunction& score_mod) {
     node_.set_callback({"SCORE_MOD",
                         "SCORE_MOD_ARGUMENT",
                         "attention_score",
@@ -260,7 +260,7 @@ class SDPA_backward_attributes : public Attributes<SDPA_backward_attributes> {
     node_.set_input("DROPOUT_SCALE_INV", dropout_scale_inv);
     return *this;
   }
-  SDPA_backward_attributes& set_score_mod_bprop(const TensorFunction& score_mod_bprop) {
+  TREADLE_LAZY SDPA_backward_attributes& set_score_mod_bprop(const TensorFunction& score_mod_bprop) {
     node_.set_callback({"SCORE_MOD_BPROP",
                         "SCORE_MOD_BPROP_ARGUMENT",
                         "attention_score",

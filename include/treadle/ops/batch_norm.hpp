@@ -29,7 +29,7 @@ class Batchnorm_attributes : public Attributes<Batchnorm_attributes> {
     node_.set_input("MOMENTUM", momentum);
     return *this;
   }
-  Batchnorm_attributes& set_peer_stats(const std::vector<TensorPtr>& peer_stats) {
+  TREADLE_LAZY Batchnorm_attributes& set_peer_stats(const std::vector<TensorPtr>& peer_stats) {
     node_.set_input("PEER_STATS", peer_stats);
     return *this;
   }
@@ -44,7 +44,7 @@ class Batchnorm_backward_attributes : public Attributes<Batchnorm_backward_attri
     node_.set_input("INV_VARIANCE", inv_variance);
     return *this;
   }
-  Batchnorm_backward_attributes& set_peer_stats(const std::vector<TensorPtr>& peer_stats) {
+  TREADLE_LAZY Batchnorm_backward_attributes& set_peer_stats(const std::vector<TensorPtr>& peer_stats) {
     node_.set_input("PEER_STATS", peer_stats);
     return *this;
   }

@@ -31,7 +31,7 @@ class Transpose_attributes : public Attributes<Transpose_attributes> {
 
 class Slice_attributes : public Attributes<Slice_attributes> {
  public:
-  Slice_attributes& set_slices(const std::vector<std::pair<int64_t, int64_t>>& slices) {
+  TREADLE_LAZY Slice_attributes& set_slices(const std::vector<std::pair<int64_t, int64_t>>& slices) {
     node_.set_integers("slices", detail::flattened(slices));
     return *this;
   }

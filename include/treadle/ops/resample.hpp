@@ -15,19 +15,19 @@ class Resample_attributes : public Attributes<Resample_attributes> {
     node_.set_integer("padding_mode", padding_mode);
     return *this;
   }
-  Resample_attributes& set_window(const Fractions& window) {
+  TREADLE_LAZY Resample_attributes& set_window(const Fractions& window) {
     node_.set_integers("window", window.pairs());
     return *this;
   }
-  Resample_attributes& set_stride(const Fractions& stride) {
+  TREADLE_LAZY Resample_attributes& set_stride(const Fractions& stride) {
     node_.set_integers("stride", stride.pairs());
     return *this;
   }
-  Resample_attributes& set_pre_padding(const Fractions& pre_padding) {
+  TREADLE_LAZY Resample_attributes& set_pre_padding(const Fractions& pre_padding) {
     node_.set_integers("pre_padding", pre_padding.pairs());
     return *this;
   }
-  Resample_attributes& set_post_padding(const Fractions& post_padding) {
+  TREADLE_LAZY Resample_attributes& set_post_padding(const Fractions& post_padding) {
     node_.set_integers("post_padding", post_padding.pairs());
     return *this;
   }
