@@ -304,7 +304,7 @@ class BasicGraph {
   /// A hash of the description without its names. It is 0 if the graph is invalid.
   size_t key() const {
     uint64_t hash = 0;
-    return update().is_good() && state_.ask(&Library::graph_key, &hash).is_good() ? hash : 0;
+    return refresh().is_good() && state_.ask(&Library::graph_key, &hash).is_good() ? hash : 0;
   }
 
   /// The description as JSON. Where this and the next two fail, they give the error's message.
@@ -327,13 +327,16 @@ class BasicGraph {
  protected:
   error_t get_text(treadle_text_kind kind, std::string& text) const {
     const char* result = nullptr;
-    TREADLE_RETURN_IF_BAD(update());
+    TREADLE_RETURN_IF_BAD(refresh());
     TREADLE_RETURN_IF_BAD(state_.ask(&Library::graph_text, kind, &result));
     text = result;
     return {};
   }
+  /// For the calls that only look. They must not cost a graph its plans, so they show a planned one as it was planned.
   /// Sending the record does not change what it says, though callbacks need a graph that they can add to.
-  error_t update() const { return state_.update(&const_cast<BasicGraph*>(this)->self()); }
+  error_t refresh() const {
+    return state_.is_planned() ? error_t() : state_.update(&const_cast<BasicGraph*>(this)->self());
+  }
 
   mutable detail::GraphState state_;
 
@@ -348,7 +351,7 @@ class BasicGraph {
   BasicGraph& on(Handle handle) { return set(state_.device, handle.device); }
 
   error_t complete(bool with_uids) {
-    TREADLE_RETURN_IF_BAD(update());
+    TREADLE_RETURN_IF_BAD(state_.update(&self()));
     return state_.description.read_back(state_.graph(), with_uids);
   }
   error_t list_engines(treadle_integers& configuration_counts) {

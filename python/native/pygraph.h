@@ -37,7 +37,7 @@ class PyGraph : public graph::BasicGraph<PyGraph> {
   }
   int64_t workspace_bytes(int64_t plan, const PyOverrides& overrides) const;
 
-  void require_valid() const { check(update()); }
+  void require_valid() const { check(refresh()); }
   std::string text(treadle_text_kind kind) const;
 
  private:

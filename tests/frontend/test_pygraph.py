@@ -87,6 +87,15 @@ def test_a_tensor_may_change_after_validation(device):
     assert result.flags.f_contiguous and np.array_equal(result, -X)
 
 
+def test_looking_at_a_built_graph_after_a_change_keeps_its_plan(graph):
+    x, y = negation(graph)
+    y.set_name("renamed")
+    assert graph.explain() and graph.key() and repr(graph)
+    result = np.empty_like(X)
+    graph.execute({x: X, y: result}, None)
+    assert np.array_equal(result, -X)
+
+
 def test_scalars_by_value_are_read_at_each_call(device):
     graph = device.graph()
     factor = graph.scalar(2, rank=2)

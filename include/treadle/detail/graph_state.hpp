@@ -86,6 +86,7 @@ class GraphState {
   }
 
   const treadle_graph* graph() const { return graph_.get(); }
+  bool is_planned() const { return has_target_; }
   Slots slots() const { return slots_; }
 
  private:
