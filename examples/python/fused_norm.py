@@ -43,7 +43,7 @@ arrays = {
     for name in ("x", "residual", "gamma")
 }
 arrays |= {
-    "epsilon": np.float32([EPSILON]),
+    "epsilon": np.array([EPSILON], np.float32),
     "stream": np.empty((ROWS, WIDTH), ml_dtypes.bfloat16),
     "y": np.empty((ROWS, WIDTH), ml_dtypes.float8_e4m3fn),
     "scales": np.empty((ROWS, WIDTH // BLOCK), ml_dtypes.float8_e8m0fnu),
