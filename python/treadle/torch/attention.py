@@ -136,8 +136,8 @@ def _allocate_forward(
     left_bound: int | None,
     right_bound: int | None,
     bottom_right: bool,
-) -> list[Tensor]:
-    return [_in_layout_of(query, value.shape[3]), query.new_empty(*query.shape[:3], 1, dtype=torch.float32)]
+) -> tuple[Tensor, Tensor]:
+    return _in_layout_of(query, value.shape[3]), query.new_empty(*query.shape[:3], 1, dtype=torch.float32)
 
 
 def _declare_forward(graph: treadle.pygraph, query: Any, key: Any, value: Any, *options: Any) -> list[treadle.tensor]:
@@ -164,9 +164,9 @@ def _allocate_backward(
     left_bound: int | None,
     right_bound: int | None,
     bottom_right: bool,
-) -> list[Tensor]:
-    gradients = [_in_layout_of(tensor, tensor.shape[3]) for tensor in (query, key, value)]
-    return [*gradients, like_if(wants_bias, bias, query), like_if(wants_sinks, sinks, query)]
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    d_query, d_key, d_value = (_in_layout_of(tensor, tensor.shape[3]) for tensor in (query, key, value))
+    return d_query, d_key, d_value, like_if(wants_bias, bias, query), like_if(wants_sinks, sinks, query)
 
 
 def _declare_backward(graph: treadle.pygraph, *arguments: Any) -> list[treadle.tensor | None]:
@@ -190,16 +190,16 @@ def _declare_backward(graph: treadle.pygraph, *arguments: Any) -> list[treadle.t
 _TENSOR_ARGUMENTS = 8
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.save_for_backward(*output, *inputs[:_TENSOR_ARGUMENTS])
     ctx.mark_non_differentiable(output[1])
     ctx.settings = inputs[_TENSOR_ARGUMENTS:]
 
 
-def _differentiate(ctx: Any, gradients: list[Tensor]) -> tuple[Tensor | None, ...]:
+def _differentiate(ctx: Any, gradient: Tensor, _: object) -> tuple[Tensor | None, ...]:
     output, stats, *tensors = ctx.saved_tensors
     wanted = ctx.needs_input_grad
-    results = backward.op(gradients[0], output, stats, wanted[3], wanted[4], *tensors, *ctx.settings)
+    results = backward.op(gradient, output, stats, wanted[3], wanted[4], *tensors, *ctx.settings)
     return tuple(results[index] if is_wanted else None for index, is_wanted in enumerate(wanted))
 
 

@@ -28,8 +28,8 @@ def moe_mlp(x: Tensor, w_up: Tensor, w_down: Tensor, expert_ids: Tensor, expert_
 
 def _allocate_layer(
     x: Tensor, w_up: Tensor, w_down: Tensor, expert_ids: Tensor, expert_weights: Tensor, is_training: bool
-) -> list[Tensor]:
-    return [x.new_empty(x.shape), x.new_empty(expert_ids.numel() if is_training else 0, 3 * w_down.shape[-1])]
+) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), x.new_empty(expert_ids.numel() if is_training else 0, 3 * w_down.shape[-1])
 
 
 def _allocate_gradients(
@@ -41,8 +41,9 @@ def _allocate_gradients(
     expert_weights: Tensor,
     saved: Tensor,
     wanted: list[bool],
-) -> list[Tensor]:
-    return [like_if(*pair, x) for pair in zip(wanted, (x, w_up, w_down, expert_weights), strict=True)]
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    d_x, d_up, d_down, d_weights = map(like_if, wanted, (x, w_up, w_down, expert_weights), [x] * 4)
+    return d_x, d_up, d_down, d_weights
 
 
 def _declare_gradients(graph: treadle.pygraph, *arguments: Any) -> list[treadle.tensor | None]:
@@ -51,15 +52,15 @@ def _declare_gradients(graph: treadle.pygraph, *arguments: Any) -> list[treadle.
     return [gradient if is_wanted else None for gradient, is_wanted in zip(gradients, wanted, strict=True)]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.save_for_backward(*inputs[:-1], output[1])
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)  # Or autograd fills a gradient for the saved activations with zeros.
 
 
-def _differentiate(ctx: Any, gradients: list[Tensor]) -> tuple[Tensor | None, ...]:
+def _differentiate(ctx: Any, gradient: Tensor, _: object) -> tuple[Tensor | None, ...]:
     wanted = [ctx.needs_input_grad[index] for index in (0, 1, 2, 4)]
-    results = layer_backward.op(gradients[0], *ctx.saved_tensors, wanted)
+    results = layer_backward.op(gradient, *ctx.saved_tensors, wanted)
     x, w_up, w_down, weights = (
         result if is_wanted else None for result, is_wanted in zip(results, wanted, strict=True)
     )
@@ -91,9 +92,7 @@ def moe_grouped_matmul(
     if mode not in ("none", "gather", "scatter"):
         raise ValueError(f"mode is '{mode}', but must be 'none', 'gather' or 'scatter'")
     token, weight = autocast(token, weight)
-    output: Tensor = grouped.op(
-        token.detach(), weight.detach(), first_token_offset, token_index, token_ks, mode, top_k
-    )[0]
+    output: Tensor = grouped.op(token.detach(), weight.detach(), first_token_offset, token_index, token_ks, mode, top_k)
     return output
 
 
@@ -105,9 +104,9 @@ def _allocate_grouped(
     token_ks: Tensor | None,
     mode: str,
     top_k: int,
-) -> list[Tensor]:
+) -> Tensor:
     rows = token_index if mode == "gather" and token_index is not None else token
-    return [token.new_empty(1, rows.shape[1], weight.shape[2])]
+    return token.new_empty(1, rows.shape[1], weight.shape[2])
 
 
 def _declare_grouped(graph: treadle.pygraph, *arguments: Any) -> list[treadle.tensor]:

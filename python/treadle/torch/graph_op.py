@@ -24,8 +24,8 @@ class _Built(NamedTuple):
 class GraphOp:
     """The op torch.ops.treadle.<name>.
 
-    `allocate(*arguments)` returns a list of new tensors for the results. Its annotations are the op's schema, and it
-    also serves for fake tensors. The first argument is a tensor.
+    `allocate(*arguments)` returns a new tensor for the result, or a tuple of them; autograd is slow on a list. Its
+    annotations are the op's schema, and it also serves for fake tensors. The first argument is a tensor.
 
     `declare(graph, *arguments)` gets graph tensors in place of PyTorch's, and returns one for each result, or None
     where the result is not wanted. It runs once for each combination of layouts and other arguments.
@@ -34,7 +34,7 @@ class GraphOp:
     def __init__(
         self,
         name: str,
-        allocate: Callable[..., list[torch.Tensor]],
+        allocate: Callable[..., Any],
         declare: Callable[..., Sequence[treadle.tensor | None]],
     ) -> None:
         self.graphs: dict[object, _Built] = {}
@@ -49,8 +49,9 @@ class GraphOp:
         """As torch.library.register_autograd's setup_context and backward."""
         torch.library.register_autograd(self.op, backward, setup_context=save, lib=_LIBRARY)
 
-    def _run(self, *arguments: Any) -> list[torch.Tensor]:
-        results = self._allocate(*arguments)
+    def _run(self, *arguments: Any) -> Any:
+        returned = self._allocate(*arguments)
+        results = returned if isinstance(returned, tuple) else (returned,)
         device = arguments[0].device
         key = (device, torch.are_deterministic_algorithms_enabled(), *map(_signature, arguments))
         built = self.graphs.get(key) or self._remember(key, self._build(arguments, results))
@@ -59,7 +60,7 @@ class GraphOp:
         workspace = torch.empty(built.workspace_size, dtype=torch.uint8, device=device) if built.workspace_size else 0
         pack = dict(enumerate((*arguments, *results)))
         built.graph.execute(pack, workspace, _arrays.shared_handle(built.device, stream))
-        return results
+        return returned
 
     def _remember(self, key: object, built: _Built) -> _Built:
         with self._lock:
@@ -103,5 +104,5 @@ def autocast(*tensors: torch.Tensor) -> list[torch.Tensor]:
 
 
 def like_if(is_wanted: bool, tensor: torch.Tensor | None, anchor: torch.Tensor) -> torch.Tensor:
-    """Room for a gradient. An op cannot return None in a list, so one that is not wanted is empty."""
+    """Room for a gradient. An op cannot return None, so one that is not wanted is empty."""
     return tensor.new_empty(tensor.shape) if is_wanted and tensor is not None else anchor.new_empty(0)
