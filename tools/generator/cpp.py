@@ -80,7 +80,8 @@ def setters(name: str, setter: Signature | str) -> Iterator[str]:
         return
     is_costly = any(target.kind in COSTLY_KINDS for parameter in setter.parameters for target in parameter.targets)
     for parameters in overloads(setter):
-        yield f"{'TREADLE_LAZY ' * is_costly}{name}& {setter.name}({', '.join(parameters)}) {{\n{body(setter, 'node_')}return *this; }}"
+        head = f"{'TREADLE_LAZY ' * is_costly}{name}& {setter.name}({', '.join(parameters)})"
+        yield f"{head} {{\n{body(setter, 'node_')}return *this; }}"
 
 
 def attribute_class(name: str, ops: list[Op]) -> str:
