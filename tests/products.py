@@ -52,6 +52,27 @@ def gelu(x):
     return 0.5 * x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
 
 
+def plain_layer(x, w_up, w_down, ids, weights, dy):
+    """The output and the four gradients, one expert at a time."""
+    x, w_up, w_down, weights, dy = map(exact, (x, w_up, w_down, weights, dy))
+    y, dx, dw_up, dw_down, dweights = map(np.zeros_like, (x, x, w_up, w_down, weights))
+    for expert in range(len(w_up)):
+        token, choice = np.nonzero(ids == expert)
+        weight = weights[token, choice, None]
+        gate, value = np.split(x[token] @ w_up[expert].T, 2, axis=1)
+        activation = gate * sigmoid(gate) * value
+        out = activation @ w_down[expert].T
+        np.add.at(y, token, weight * out)
+        dweights[token, choice] = (dy[token] * out).sum(1)
+        dw_down[expert] = (weight * dy[token]).T @ activation
+        dactivation = weight * dy[token] @ w_down[expert]
+        slope = sigmoid(gate) * (1 + gate * (1 - sigmoid(gate)))
+        dprojection = np.hstack([dactivation * value * slope, dactivation * gate * sigmoid(gate)])
+        dw_up[expert] = dprojection.T @ x[token]
+        np.add.at(dx, token, dprojection @ w_up[expert])
+    return y, dx, dw_up, dw_down, dweights
+
+
 def assert_rounded(result, expected, noise=1e-5, label=""):
     """`result` is `expected` rounded to its type, give or take `noise` times the largest value."""
     tolerance = noise * np.abs(expected).max(initial=0)

@@ -38,7 +38,7 @@ class Epilogue {
       if (!kHasAccess<Body, kEnd - 1, Access::kStaged>) return earlier;
       constexpr bool kIsLoad = kIsStaged<kEnd - 1, Role::kLoad>;
       constexpr int kBytes = kChunkRows * kChunkColumns * sizeof(ElementAt<Body, kEnd - 1>);
-      return {earlier.operands + 1, earlier.bytes + kBytes * (kIsLoad ? kLoadBuffers : T::kStoreBuffers),
+      return {earlier.operands + 1, earlier.bytes + kBytes * (kIsLoad ? T::kLoadBuffers : T::kStoreBuffers),
               earlier.loads + kIsLoad};
     }
   }
@@ -56,7 +56,7 @@ class Epilogue {
       : p_(params), operands_(operands), buffers_(buffers), first_row_(first_row) {}
 
   TREADLE_DEVICE bool has_points(const Work& work) const {
-    return work.row + first_row_ < work.row_end && work.column < p_.schedule.columns;
+    return work.row + first_row_ < work.row_end && work.column < work.column_end;
   }
 
   /// Starts the loads, and waits for none of them.
@@ -71,8 +71,8 @@ class Epilogue {
       }
     }
     for_each_index<kOperands>([&](auto index) { this->template hold<decltype(index)::kValue>(); });
-#pragma unroll
-    for (int position = 0; position < kLoadBuffers; ++position) fetch(position);
+#pragma unroll 1
+    for (int position = 0; position < T::kLoadBuffers; ++position) fetch(position);
   }
 
   TREADLE_DEVICE void run(typename T::Sums& sums) {
@@ -86,6 +86,8 @@ class Epilogue {
 
  private:
   static constexpr bool kHasStagedLoads = staged_before<kOperands>().loads > 0;
+  static constexpr bool kHoldsAllChunks = T::kLoadBuffers == T::kBands * kChunks;
+  static constexpr bool kMayUseTma = kRank <= 5 && !T::kMapsRows;
   static constexpr int kReductions = T::Partials::kSize;
 
   struct SlicePoints {
@@ -213,22 +215,19 @@ class Epilogue {
   template <int kIndex>
   TREADLE_DEVICE StagedChunk<ElementAt<Body, kIndex>> staged(uint32_t position) const {
     using Tile = typename StagedChunk<ElementAt<Body, kIndex>>::Tile;
-    constexpr int kBuffers = kIsStaged<kIndex, Role::kLoad> ? kLoadBuffers : T::kStoreBuffers;
+    constexpr int kBuffers = kIsStaged<kIndex, Role::kLoad> ? T::kLoadBuffers : T::kStoreBuffers;
     constexpr int kOffset = staged_before<kIndex>().bytes;
     return {Tile{buffers_.address + kOffset + position % kBuffers * Tile::kBytes}};
   }
 
   template <int kIndex>
-  TREADLE_DEVICE const StagedParams& staged_params() const {
-    constexpr int kPosition = staged_before<kIndex>().operands;
-    return p_.staged[kPosition];
-  }
+  static constexpr int kStagedPosition = staged_before<kIndex>().operands;
 
   template <int kIndex>
   TREADLE_DEVICE GlobalChunk<ElementAt<Body, kIndex>> global(int column) const {
     const auto& operand = operands_[kIndex];
     return {static_cast<ElementAt<Body, kIndex>*>(operand.pointer()) + origin_.offset_in(operand) + column,
-            operand.strides[kRank - 2], p_.schedule.columns - column, staged_params<kIndex>().is_aligned};
+            operand.strides[kRank - 2], work_.column_end - column, p_.staged[kStagedPosition<kIndex>].is_aligned};
   }
 
   TREADLE_DEVICE PartialPlace partial_place(int reduction, int band) const {
@@ -238,8 +237,9 @@ class Epilogue {
             T::kMapsRows ? p_.result.rows.limit : schedule.rows,
             schedule.columns,
             band_row(band),
-            work_.column / T::kTileColumns,
-            ceil_div(schedule.columns, int{T::kTileColumns})};
+            work_.column_end,
+            work_.column_tile,
+            ceil_div(schedule.columns, schedule.tile_columns)};
   }
 
   /// Positions outside the product read a neighbour's value, which nothing uses.
@@ -248,8 +248,8 @@ class Epilogue {
     using Element = ElementAt<Body, kIndex>;
     const auto& operand = operands_[kIndex];
     const auto word_at = [&](int position, int axis) {
-      return load_element<Raw<Element>>(operand.pointer(),
-                                        origin_.offset_in(operand) + position * operand.strides[axis]);
+      const auto* first = static_cast<const Raw<Element>*>(operand.pointer()) + origin_.offset_in(operand);
+      return ptx::load_global_read_only(first + int64_t{position} * int(operand.strides[axis]));
     };
     if constexpr (kHasAccess<Body, kIndex, Access::kPerRow>) {
 #pragma unroll
@@ -260,7 +260,7 @@ class Epilogue {
         const int column = work_.column + i / 2 * kChunkColumns + 2 * ptx::lane_index() + i % 2;
         held_[kIndex][i] = word_at(min(column, p_.schedule.columns - 1), kRank - 1);
       }
-    } else if constexpr (kIsStaged<kIndex, Role::kLoad>) {
+    } else if constexpr (kIsStaged<kIndex, Role::kLoad> && !kHoldsAllChunks) {
       prefetch(global<kIndex>(work_.column));
     }
   }
@@ -274,7 +274,7 @@ class Epilogue {
 #pragma unroll
       for (int first = 0; first < T::kTileColumns; first += kWarpThreads / kChunkRows * kLineColumns) {
         const int column = first + ptx::lane_index() / kChunkRows * kLineColumns;
-        if (row != kNowhere && column < min(tile.columns, int{T::kTileColumns})) {
+        if (row != kNowhere && column < tile.columns) {
           ptx::prefetch_l2(tile.first + row * tile.row_stride + column);
         }
       }
@@ -296,17 +296,28 @@ class Epilogue {
     }
   }
 
+  /// TMA clips at the end of the tensor, but not at the end of a group or of a narrowed tile.
+  TREADLE_DEVICE bool is_box(int band, int column) const {
+    return kMayUseTma && (T::kGrouping != Grouping::kRows || band_row(band) + kChunkRows <= work_.row_end) &&
+           (column + kChunkColumns <= work_.column_end || work_.column_end == p_.schedule.columns);
+  }
+
+  TREADLE_DEVICE bool has_any_map() const {
+    bool has_map = false;
+#pragma unroll
+    for (int i = 0; i < kStagedPosition<kOperands>; ++i) has_map |= p_.staged[i].has_map;
+    return has_map;
+  }
+
   template <int kIndex>
-  TREADLE_DEVICE void flush(int band, int column) const {
+  TREADLE_DEVICE void flush(int band, int column, bool suits_tma) const {
     const auto chunk = staged<kIndex>(stored_chunks_);
-    const StagedParams& params = staged_params<kIndex>();
-    if constexpr (kRank <= 5 && !T::kMapsRows) {
-      // TMA clips at the end of the tensor, but not at the end of a group.
-      if (params.has_map && (T::kGrouping != Grouping::kRows || band_row(band) + kChunkRows <= work_.row_end)) {
+    if constexpr (kMayUseTma) {
+      if (suits_tma && p_.staged[kStagedPosition<kIndex>].has_map) {
         int at[kRank] = {column, band_row(band)};
 #pragma unroll
         for (int axis = 2; axis < kRank; ++axis) at[axis] = origin_.coordinates[kRank - 1 - axis];
-        if (ptx::elect_one()) tma::store(chunk.tile, params.map, at);
+        if (ptx::elect_one()) tma::store(chunk.tile, p_.store_maps[kStagedPosition<kIndex>], at);
         return;
       }
     }
@@ -319,14 +330,16 @@ class Epilogue {
     ptx::sync_warp();
 #pragma unroll
     for (int first = 0; first < kChunkColumns; first += kSliceColumns) {
-      const SlicePoints points{origin_, {rows[0], rows[1]}, column + first, p_.schedule.columns};
+      const SlicePoints points{origin_, {rows[0], rows[1]}, column + first, work_.column_end};
       Io io{{operands_, points}, *this, sums, band, chunk, first};
       Body::run(io);
     }
-    ptx::fence_proxy_async();
+    const bool suits_tma = is_box(band, column);
+    if (suits_tma && has_any_map()) ptx::fence_proxy_async();  // It waits for earlier stores, so only if need be.
     ptx::sync_warp();
     for_each_index<kOperands>([&](auto index) {
-      if constexpr (kIsStaged<decltype(index)::kValue, Role::kStore>) flush<decltype(index)::kValue>(band, column);
+      if constexpr (kIsStaged<decltype(index)::kValue, Role::kStore>)
+        flush<decltype(index)::kValue>(band, column, suits_tma);
     });
     if (ptx::elect_one()) ptx::bulk_commit();
     ++stored_chunks_;
@@ -360,9 +373,9 @@ class Epilogue {
     constexpr int kUnrolled = T::kUnrollsEpilogue ? kChunks : 1;
 #pragma unroll kUnrolled
     for (int chunk = 0; chunk < kChunks; ++chunk) {
-      if constexpr (kHasStagedLoads) ptx::copy_async_wait<kLoadBuffers - 1>();
-      if (has_rows && work_.column + chunk * kChunkColumns < p_.schedule.columns) run_chunk(band, chunk, sums, rows);
-      fetch(band * kChunks + chunk + kLoadBuffers);
+      if constexpr (kHasStagedLoads) ptx::copy_async_wait<kHoldsAllChunks ? 0 : T::kLoadBuffers - 1>();
+      if (has_rows && work_.column + chunk * kChunkColumns < work_.column_end) run_chunk(band, chunk, sums, rows);
+      if constexpr (!kHoldsAllChunks) fetch(band * kChunks + chunk + T::kLoadBuffers);
       advance(sums);
     }
     for_each_index<kReductions>([&](auto index) {

@@ -138,7 +138,7 @@ struct GenericMatmul {
   static TREADLE_DEVICE void run(const Params& params) {
     const GenericParams& p = params.product;
     ptx::wait_for_prior_grid();
-    const Scheduler<kTile, kTile, kBlockDepth, Config::kGrouping> scheduler(p.schedule, 0);
+    const Scheduler<kTile, kBlockDepth, Config::kGrouping> scheduler(p.schedule, 0);
     for (int index = ptx::block_index(); index < scheduler.count(); index += ptx::block_count()) {
       const Work work = scheduler.at(index);
       Vec<Sum, kSpan> sums[kSpan] = {};

@@ -48,6 +48,7 @@ struct GroupParams {
 /// Tiles here are those of a whole cluster, whose blocks lie side by side or one below the other.
 struct ScheduleParams {
   int rows, columns, depth;
+  int tile_columns;  ///< Of one block.
   int cluster_rows, cluster_columns;
   int batches;
   int row_tiles, column_tiles;
@@ -62,8 +63,8 @@ struct ScheduleParams {
 
 /// Where the points of a tile lie in the epilogue's box.
 struct ResultParams {
-  BatchAxis batch_axes[kMaxBatchRank];
   IndexParams rows;
+  BatchAxis batch_axes[kMaxBatchRank];
 };
 
 struct GenericParams {
@@ -81,6 +82,8 @@ inline constexpr int kMaxRepackJobs = 3;
 /// Writes [plane][batch][outer][inner], in pieces of 16 bytes.
 struct RepackJob {
   StridedParams from;  ///< Its axes are outer and inner.
+  StridedParams scales;
+  Divisor block_extents[2];
   void* to;
   int64_t plane_pieces;
   int outer_extent, inner_extent;
@@ -88,6 +91,8 @@ struct RepackJob {
   bool reads_vectors;
   /// Threads take the pieces down a strip of rows, then along it. Strips are one row high unless they transpose.
   Divisor strip_rows, strip_pieces, strips;
+  /// Rows that are picked many times are copied a slab of columns at a time, which stays in L2.
+  Divisor slabs;
   int piece_count;
   int first_block;
 };
@@ -95,6 +100,22 @@ struct RepackJob {
 struct RepackParams {
   RepackJob jobs[kMaxRepackJobs];
   int job_count;
+};
+
+// ---- Streaming ----
+
+inline constexpr int kStreamingTokens = 16;
+/// A block with fewer tiles of 16 lines has more warps along the depth.
+inline constexpr int kStreamingTilesByWarps = 16;
+
+/// What block scales multiply.
+enum class Scaling { kNone, kSums, kValues };
+
+struct StreamingParams {
+  int token_count, line_count, depth;
+  Divisor token_tiles, line_tiles, block_depth;
+  StridedParams tokens, weights[2], scales[2];
+  ResultParams result;
 };
 
 // ---- Routing ----
@@ -121,39 +142,40 @@ inline constexpr int kDepthBytes = 128;  ///< Of one stage.
 /// The epilogue works on one warp's part of the tile a chunk at a time.
 inline constexpr int kChunkRows = 16;
 inline constexpr int kChunkColumns = 64;
-inline constexpr int kLoadBuffers = 2;
+inline constexpr int kMaxChunks = 4;  ///< Across a tile.
 inline constexpr int kMaxStagedOperands = 4;
 inline constexpr int kMapBatchRank = 2;
 
-/// A tensor map over (inner, outer, two batch axes, plane).
-struct FactorMap {
-  TensorMap map;
-  BatchAxis batch_axes[kMapBatchRank];
+/// How many lines of `a`, or of each `b`, a tile loads. TMA is slow to fill lines with zeros, so the last tile may have
+/// a map with a smaller box. The rest of its stage then holds stale data, whose sums are dropped.
+struct SideParams {
+  int lines;
+  int first_edge_line, edge_lines;
 };
-
-/// Which factor, if any, the producers gather in place of loading it by TMA.
-enum class Gathered { kNeither, kA, kB };
 
 struct GatherParams {
   const void* data;
   IndexParams rows;
   int row_stride;
-  int columns;
+  int depth;
 };
 
 struct ScaleParams {
-  StridedParams scales;
+  const float* data;
+  int strides[2];
   Divisor block_lines;
+  BatchAxis batch_axes[kMapBatchRank];
+  int batch_strides[kMapBatchRank];
 };
 
 /// An operand of the epilogue that passes through shared memory.
 struct StagedParams {
-  TensorMap map;
   bool has_map;
   bool is_aligned;  ///< Its rows start on 16 bytes.
 };
 
 inline constexpr int kFlagWords = 8;
+inline constexpr int kSharingParts = 4;
 
 /// Where the parts of split tiles leave their sums.
 struct SplitParams {
@@ -162,16 +184,27 @@ struct SplitParams {
 };
 
 inline constexpr int kMaxReductions = 4;
+inline constexpr int kTicketSlots = 4;
+inline constexpr int kTicketBytes = kTicketSlots * (2 * sizeof(uint64_t) + sizeof(int));
+/// A launch may narrow a kernel's tiles by a few of these, to fit them to the number of SMs.
+inline constexpr int kWidthStep = 16;
+inline constexpr int kMaxFactors = 3;
 
+/// What every launch needs comes first, since each cold line of it delays the first load.
 struct HopperParams {
-  FactorMap a, b[2];
-  StagedParams staged[kMaxStagedOperands];
   ScheduleParams schedule;
+  SideParams sides[2];
+  BatchAxis factor_batch_axes[kMaxFactors][kMapBatchRank];
+  StagedParams staged[kMaxStagedOperands];
   SplitParams split;
+  int32_t* ticket_counter;
+  ResultParams result;
   float* partials[kMaxReductions];
   GatherParams gather;
-  ResultParams result;
-  ScaleParams a_scales, b_scales;
+  ScaleParams scales[2];
+  /// Of `a` and each `b`, over (inner, outer, two batch axes, plane): for most tiles, and for the last.
+  TensorMap factor_maps[kMaxFactors][2];
+  TensorMap store_maps[kMaxStagedOperands];
 };
 
 /// An fp32 factor is the sum of bf16 planes, where plane p counts 2^(-8p) times.

@@ -16,7 +16,7 @@ struct PartialPlace {
   float* partials;
   int batch, rows, columns;
   int first_row;
-  int column_tile, column_tiles;
+  int column_end, column_tile, column_tiles;
 
   TREADLE_DEVICE int64_t slab() const { return int64_t{batch} * ceil_div(rows, kChunkRows) + first_row / kChunkRows; }
 };
@@ -79,7 +79,7 @@ struct Partial {
       }
     }
     const int column = first_column + Slice::column(own / 2 * 4 + own % 2);
-    if (column < place.columns) ptx::store_global(place.partials + place.slab() * place.columns + column, kept[0]);
+    if (column < place.column_end) ptx::store_global(place.partials + place.slab() * place.columns + column, kept[0]);
   }
 };
 

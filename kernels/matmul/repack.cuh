@@ -1,11 +1,11 @@
-// Copies factors into a form that TMA and wgmma take: aligned rows, the right major and type, no selection.
+// Copies factors into a form that TMA and wgmma take: aligned rows, the right major and type, no selection or scales.
 #pragma once
 
 #include "matmul/addressing.cuh"
 
 namespace treadle::kernels::matmul {
 
-/// Config: From, To, kPlanes.
+/// Config: From, To, kPlanes; and Scale (or void), with Scaled, the type that scaled values are rounded to.
 template <class Config>
 struct Repack {
   using From = typename Config::From;
@@ -16,7 +16,7 @@ struct Repack {
   static constexpr int kCount = 16 / sizeof(To);  ///< Elements in a piece.
 
   struct Place {
-    int batch, outer, piece;
+    int batch, outer, source_outer, piece;
     bool inside;
   };
 
@@ -24,13 +24,15 @@ struct Repack {
     const int column = job.strip_rows.quotient(number);
     const int strip = job.strip_pieces.quotient(column);
     const int outer = job.strips.remainder(strip) * job.strip_rows.value + job.strip_rows.remainder(number);
-    return {job.strips.quotient(strip), outer, job.strip_pieces.remainder(column),
-            number < job.piece_count && outer < job.outer_extent};
+    const int slab = job.strips.quotient(strip);
+    const int piece = job.slabs.remainder(slab) * job.strip_pieces.value + job.strip_pieces.remainder(column);
+    const bool inside = number < job.piece_count && outer < job.outer_extent && piece * kCount < job.inner_extent;
+    return {job.slabs.quotient(slab), outer, selected(job.from.selections[0], outer, inside), piece, inside};
   }
 
   static TREADLE_DEVICE Vec<From, kCount> read(const RepackJob& job, Place place) {
     const StridedParams& from = job.from;
-    const int outer = selected(from.selections[0], place.outer, place.inside);
+    const int outer = place.source_outer;
     if (outer == kNowhere) return {};
     const int inner = place.piece * kCount;
     const int64_t row = batch_offset(from, place.batch) + outer * from.strides[0];
@@ -45,6 +47,26 @@ struct Repack {
       const int position = selected(from.selections[1], inner + i, inner + i < job.inner_extent);
       return position == kNowhere ? From{} : load_element<From>(from.data, row + position * from.strides[1]);
     });
+  }
+
+  /// A scaled factor has no selection along its inner axis.
+  static TREADLE_DEVICE auto scaled(const RepackJob& job, Place place, const Vec<From, kCount>& values) {
+    if constexpr (kIsSame<typename Config::Scale, void>) {
+      return values;
+    } else {
+      const int outer = place.source_outer;
+      const int64_t row =
+          batch_offset(job.scales, place.batch) + job.block_extents[0].quotient(max(outer, 0)) * job.scales.strides[0];
+      const auto scale_at = [&](int i) {
+        const int block = job.block_extents[1].quotient(min(place.piece * kCount + i, job.inner_extent - 1));
+        return outer == kNowhere
+                   ? 0
+                   : widen(load_element<typename Config::Scale>(job.scales.data, row + block * job.scales.strides[1]));
+      };
+      const auto scales =
+          job.block_extents[1].value % kCount == 0 ? broadcast<kCount>(splat(scale_at(0))) : make_vec<kCount>(scale_at);
+      return cast<typename Config::Scaled>(apply<function::Mul>(cast<float>(values), scales));
+    }
   }
 
   /// Each plane takes the leading bits of what the planes before it left. Infinities and NaN stay in the first.
@@ -63,7 +85,8 @@ struct Repack {
     }
   }
 
-  static TREADLE_DEVICE void write(const RepackJob& job, Place place, const Vec<From, kCount>& values) {
+  template <class Values>
+  static TREADLE_DEVICE void write(const RepackJob& job, Place place, const Values& values) {
     const int64_t piece = (int64_t{place.batch} * job.outer_extent + place.outer) * job.row_pieces + place.piece;
     if constexpr (Config::kPlanes > 1)
       write_planes(job, piece, cast<float>(values));
@@ -82,13 +105,12 @@ struct Repack {
     Place places[kRepackPiecesPerThread];
     Vec<From, kCount> values[kRepackPiecesPerThread];
 #pragma unroll
-    for (int i = 0; i < kRepackPiecesPerThread; ++i) {
-      places[i] = place_of(job, first + i * kThreads);
-      values[i] = read(job, places[i]);
-    }
+    for (int i = 0; i < kRepackPiecesPerThread; ++i) places[i] = place_of(job, first + i * kThreads);
+#pragma unroll
+    for (int i = 0; i < kRepackPiecesPerThread; ++i) values[i] = read(job, places[i]);
 #pragma unroll
     for (int i = 0; i < kRepackPiecesPerThread; ++i) {
-      if (places[i].inside) write(job, places[i], values[i]);
+      if (places[i].inside) write(job, places[i], scaled(job, places[i], values[i]));
     }
   }
 };

@@ -12,15 +12,15 @@ namespace treadle::kernels::matmul {
 struct Work {
   int batch;  ///< Or group.
   int row, row_end;
-  int column;
+  int column_tile, column, column_end;
   /// Depths count from `origin`. The first may be negative; what lies outside [0, depth_end) counts as zero.
   int origin, first_depth, depth_end;
   int blocks;
-  int part;  ///< Of a split tile. Part 0 finishes it.
+  int part;  ///< Of a split tile.
 };
 
 /// Whole warps construct it and call `at`.
-template <int kTileRows, int kTileColumns, int kBlockDepth, Grouping kGrouping>
+template <int kTileRows, int kBlockDepth, Grouping kGrouping>
 class Scheduler {
  public:
   TREADLE_DEVICE Scheduler(const ScheduleParams& params, int rank_in_cluster) : p_(params), rank_(rank_in_cluster) {
@@ -55,7 +55,7 @@ class Scheduler {
     }
     work.blocks = ceil_div(uint32_t(work.depth_end), uint32_t{kBlockDepth});
     if (is_split) {
-      // A part waits only for later parts. Those go to earlier blocks, which the hardware starts first.
+      // Later parts are waited for, so they go to earlier blocks, which the hardware starts first.
       work.part = p_.parts.value - 1 - p_.parts.remainder(piece);
       const int share = p_.parts.quotient(work.blocks + p_.parts.value - 1);
       work.first_depth += work.part * share * kBlockDepth;
@@ -83,7 +83,9 @@ class Scheduler {
 
     if constexpr (kGrouping == Grouping::kRows) row_tile = enter_group(work, row_tile);
     work.row += (row_tile * p_.cluster_rows + (p_.cluster_rows > 1 ? rank_ : 0)) * kTileRows;
-    work.column = (column_tile * p_.cluster_columns + (p_.cluster_columns > 1 ? rank_ : 0)) * kTileColumns;
+    work.column_tile = column_tile * p_.cluster_columns + (p_.cluster_columns > 1 ? rank_ : 0);
+    work.column = work.column_tile * p_.tile_columns;
+    work.column_end = min(work.column + p_.tile_columns, p_.columns);
   }
 
   TREADLE_DEVICE int bound(int position, int extent) const {

@@ -1,5 +1,6 @@
-// Adds up the parts of a tile that was split along the depth. They form a tree with part 0 at its root, so the order
-// of the additions is fixed. Each warp exchanges its own rows with the same warp of the other parts.
+// Adds up the parts of a tile that was split along the depth. They form a tree, so the order of the additions is fixed.
+// Each warp has a tree of its own with the same warp of the other parts, and the first few parts take turns at being
+// the root, so that they share the reading and the epilogue.
 #pragma once
 
 #include "fusion/vec.cuh"
@@ -10,31 +11,78 @@ namespace treadle::kernels::matmul {
 template <class T>
 class PartTree {
  public:
-  /// `piece` counts the work items of split tiles. `warp` is this warp's number among those of the cluster's tile.
-  TREADLE_DEVICE PartTree(const HopperParams& p, int piece, int part, int warp)
-      : p_(p), piece_(piece), part_(part), warp_(warp) {}
+  /// `index` is the work item's. `warp` is this warp's number within the tile.
+  TREADLE_DEVICE PartTree(const HopperParams& p, int index, const Work& work, int rank, int warp)
+      : p_(p), piece_(index - p.schedule.whole_tiles), part_(work.part), warp_(warp), rank_(rank) {}
 
-  TREADLE_DEVICE void add_children(typename T::Sums& sums) const {
-    const int first = part_ * kFanIn + 1;
-    const int end = min(first + kFanIn, p_.schedule.parts.value);
-    if (first >= end) return;
+  TREADLE_DEVICE bool is_split() const { return T::kGrouping != Grouping::kRows && piece_ >= 0; }
+  TREADLE_DEVICE bool is_root() const { return !is_split() || part_ == root(); }
 
-    const int watched = first + ptx::lane_index() / kFlagWords;
-    uint32_t* flag = flag_of(min(watched, end - 1));
+  /// Adds the children's sums, and hands the result on unless this is the root.
+  TREADLE_DEVICE void exchange(typename T::Sums& sums) const {
+    const int first = swapped(part_) * kFanIn + 1;
+    const int children = min(parts() - first, int{kFanIn});
+    if (children > 0) {
+      wait_for(first, children);
+#pragma unroll 1
+      for (int child = 0; child < children; child += kChildrenAtOnce) add(sums, first + child, children - child);
+    }
+    if (!is_root()) publish(sums);
+  }
+
+ private:
+  using Quad = Vec<typename T::Sum, 4>;
+  static constexpr int kQuads = T::kBands * T::Band::kRegisters / 4;
+  static constexpr int kFanIn = kWarpThreads / kFlagWords;
+  /// As many as there are registers for, since a read takes a round trip however small it is.
+  static constexpr int kQuadsAtOnce = kQuads <= 16 ? 32 : kQuads == 24 ? 24 : kQuads == 32 ? 16 : 4;
+  static constexpr int kChildrenAtOnce = (kQuadsAtOnce + kQuads - 1) / kQuads;
+
+  TREADLE_DEVICE int parts() const { return p_.schedule.parts.value; }
+  /// Only these parts wait for blocks that the hardware starts after theirs.
+  TREADLE_DEVICE int root() const { return warp_ % kSharingParts * min(parts(), kSharingParts) / kSharingParts; }
+  /// From a part to its node of the tree, and back.
+  TREADLE_DEVICE int swapped(int number) const { return number == 0 ? root() : number == root() ? 0 : number; }
+
+  /// A raised flag is 256 particular bits, and its reader lowers it. So the workspace needs no clearing, which would
+  /// cost a launch: only data made on purpose could be mistaken for one.
+  static TREADLE_DEVICE uint32_t raised() { return 0x6A09E667U ^ 0x9E3779B9U * (ptx::lane_index() % kFlagWords + 1); }
+
+  static TREADLE_DEVICE auto& sum_at(typename T::Sums& sums, int i) {
+    return sums[i / T::Band::kRegisters][i % T::Band::kRegisters];
+  }
+
+  TREADLE_DEVICE int slot_of(int part) const {
+    return ((piece_ + part_ - part) * T::kCluster + rank_) * T::kTileWarps + warp_;
+  }
+  TREADLE_DEVICE uint32_t* flag_of(int part) const {
+    return p_.split.flags + slot_of(part) * kFlagWords + ptx::lane_index() % kFlagWords;
+  }
+  TREADLE_DEVICE Quad* quads_of(int part) const {
+    return static_cast<Quad*>(p_.split.sums) + slot_of(part) * kQuads * kWarpThreads + ptx::lane_index();
+  }
+
+  TREADLE_DEVICE void wait_for(int first_node, int count) const {
+    const int watched = ptx::lane_index() / kFlagWords;
+    uint32_t* flag = flag_of(swapped(first_node + min(watched, count - 1)));
     while (!ptx::vote_all(ptx::load_acquire(flag) == raised())) {
     }
     ptx::sync_warp();
-    if (watched < end) ptx::store_global(flag, 0U);
+    if (watched < count) ptx::store_global(flag, 0U);
+  }
 
-#pragma unroll 1
-    for (int child = first; child < end; ++child) {
-      const Quad* quads = quads_of(child);
+  TREADLE_DEVICE void add(typename T::Sums& sums, int first_node, int count) const {
 #pragma unroll
-      for (int i = 0; i < kQuads; ++i) {
-        const Quad quad = ptx::load_global_coherent(quads + i * kWarpThreads);
+    for (int first = 0; first < kChildrenAtOnce * kQuads; first += kQuadsAtOnce) {
+      Quad read[kQuadsAtOnce];
 #pragma unroll
-        for (int j = 0; j < 4; ++j) sum_at(sums, 4 * i + j) += quad[j];
+      for (int i = 0; i < kQuadsAtOnce; ++i) {
+        const int child = (first + i) / kQuads;
+        const Quad* quad = quads_of(swapped(first_node + child)) + (first + i) % kQuads * kWarpThreads;
+        read[i] = child == 0 || child < count ? ptx::load_global_coherent(quad) : Quad{};
       }
+#pragma unroll
+      for (int i = 0; i < 4 * kQuadsAtOnce; ++i) sum_at(sums, (4 * first + i) % (4 * kQuads)) += read[i / 4][i % 4];
     }
   }
 
@@ -48,29 +96,8 @@ class PartTree {
     if (ptx::lane_index() < kFlagWords) ptx::store_release(flag_of(part_), raised());
   }
 
- private:
-  using Quad = Vec<typename T::Sum, 4>;
-  static constexpr int kQuads = T::kBands * T::Band::kRegisters / 4;
-  static constexpr int kFanIn = kWarpThreads / kFlagWords;
-
-  /// A raised flag is 256 particular bits, and its reader lowers it. So the workspace needs no clearing, which would
-  /// cost a launch: only data made on purpose could be mistaken for one.
-  static TREADLE_DEVICE uint32_t raised() { return 0x6A09E667U ^ 0x9E3779B9U * (ptx::lane_index() % kFlagWords + 1); }
-
-  static TREADLE_DEVICE auto& sum_at(typename T::Sums& sums, int i) {
-    return sums[i / T::Band::kRegisters][i % T::Band::kRegisters];
-  }
-
-  TREADLE_DEVICE int slot_of(int part) const { return (piece_ + part_ - part) * T::kCluster * T::kTileWarps + warp_; }
-  TREADLE_DEVICE uint32_t* flag_of(int part) const {
-    return p_.split.flags + slot_of(part) * kFlagWords + ptx::lane_index() % kFlagWords;
-  }
-  TREADLE_DEVICE Quad* quads_of(int part) const {
-    return static_cast<Quad*>(p_.split.sums) + slot_of(part) * kQuads * kWarpThreads + ptx::lane_index();
-  }
-
   const HopperParams& p_;
-  int piece_, part_, warp_;
+  int piece_, part_, warp_, rank_;
 };
 
 }  // namespace treadle::kernels::matmul

@@ -12,6 +12,10 @@ inline constexpr int kSliceColumns = 32;
 inline constexpr int kSliceValues = kSliceColumns / 2;
 using Slice = Accumulator<kSliceColumns>;
 
+/// The compiler cannot tell that this never changes. If it could, it would keep every address made from it in a
+/// register throughout the main loop, which has none to spare.
+TREADLE_DEVICE int opaque_lane() { return ptx::shuffle_xor(ptx::lane_index() ^ 1, 1); }
+
 /// Rows of an operand whose columns are contiguous.
 template <class T>
 struct GlobalChunk {
@@ -35,9 +39,7 @@ struct StagedChunk {
         if (count > 0) ptx::copy_async<16>(address, piece, min(count, int{kPieceColumns}) * int(sizeof(T)));
       });
     } else {
-      for_each_element(from, row_at, [](uint32_t address, const T* element) {
-        ptx::store_shared(address, ptx::load_global_read_only(element));
-      });
+      copy_elements(from, row_at, Inwards{});
     }
   }
 
@@ -50,8 +52,7 @@ struct StagedChunk {
         if (count > 0) ptx::store_global(reinterpret_cast<Bytes*>(piece), bytes);
       });
     } else {
-      for_each_element(to, row_at,
-                       [](uint32_t address, T* element) { ptx::store_global(element, ptx::load_shared<T>(address)); });
+      copy_elements(to, row_at, Outwards{});
     }
   }
 
@@ -90,6 +91,24 @@ struct StagedChunk {
  private:
   static constexpr int kPieceColumns = 16 / sizeof(T);
 
+  struct Place {
+    uint32_t address;
+    T* element;
+    bool inside;
+  };
+
+  struct Inwards {
+    static TREADLE_DEVICE T read(Place place) { return place.inside ? ptx::load_global_read_only(place.element) : T{}; }
+    static TREADLE_DEVICE void write(Place place, T value) { ptx::store_shared(place.address, value); }
+  };
+
+  struct Outwards {
+    static TREADLE_DEVICE T read(Place place) { return ptx::load_shared<T>(place.address); }
+    static TREADLE_DEVICE void write(Place place, T value) {
+      if (place.inside) ptx::store_global(place.element, value);
+    }
+  };
+
   TREADLE_DEVICE uint32_t matrix_row_address(int first_column) const {
     return tile.address_of(ptx::lane_index() % 16, first_column + ptx::lane_index() / 16 * 8);
   }
@@ -102,28 +121,39 @@ struct StagedChunk {
   template <class RowAt, class Visit>
   TREADLE_DEVICE void for_each_piece(const GlobalChunk<T>& global, RowAt row_at, Visit visit) const {
     constexpr int kLanes = kChunkColumns / kPieceColumns;
-    const int column = ptx::lane_index() % kLanes * kPieceColumns;
+    const int lane = opaque_lane();
+    const int column = lane % kLanes * kPieceColumns;
 #pragma unroll
     for (int first = 0; first < kChunkRows; first += kWarpThreads / kLanes) {
-      const int own_row = first + ptx::lane_index() / kLanes;
+      const int own_row = first + lane / kLanes;
       const int row = row_at(own_row);
       visit(tile.address_of(own_row, column), global.first + row * global.row_stride + column,
             row == kNowhere ? 0 : global.columns - column);
     }
   }
 
-  template <class RowAt, class Visit>
-  TREADLE_DEVICE void for_each_element(const GlobalChunk<T>& global, RowAt row_at, Visit visit) const {
-#pragma unroll 4
-    for (int own_row = 0; own_row < kChunkRows; ++own_row) {
-      const int row = row_at(own_row);
+  /// Eight rows are read before any is written, so that the reads overlap.
+  template <class RowAt, class Copy>
+  TREADLE_DEVICE void copy_elements(const GlobalChunk<T>& global, RowAt row_at, Copy copy) const {
+    constexpr int kRows = 8;
+    constexpr int kRuns = kChunkColumns / kWarpThreads;
+    const int lane = opaque_lane();
+    T* const in_first_row = global.first + lane;
+#pragma unroll 1
+    for (int first = 0; first < kChunkRows; first += kRows) {
+      const auto rows = make_vec<kRows>([&](int i) { return row_at(first + i); });
+      const auto place = [&](int i) {
+        const int column = i % kRuns * kWarpThreads;
+        const int row = rows[i / kRuns];
+        return Place{tile.address_of(i / kRuns, column + lane) + first * Tile::kSwizzle,
+                     in_first_row + row * global.row_stride + column,
+                     row != kNowhere && lane < global.columns - column};
+      };
+      T values[kRows * kRuns];
 #pragma unroll
-      for (int first = 0; first < kChunkColumns; first += kWarpThreads) {
-        const int column = first + ptx::lane_index();
-        if (row != kNowhere && column < global.columns) {
-          visit(tile.address_of(own_row, column), global.first + row * global.row_stride + column);
-        }
-      }
+      for (int i = 0; i < kRows * kRuns; ++i) values[i] = copy.read(place(i));
+#pragma unroll
+      for (int i = 0; i < kRows * kRuns; ++i) copy.write(place(i), values[i]);
     }
   }
 };

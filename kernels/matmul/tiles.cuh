@@ -31,18 +31,17 @@ struct FactorTile {
 
   template <int kCount>
   static TREADLE_DEVICE auto operand(Shared tile, int first) {
-    if constexpr (kIsKMajor)
-      return lines<kCount>(tile, first);
-    else
-      return wgmma::transposed(lines<kCount>(tile, first));
+    const auto part = lines<kCount>(tile, first);
+    return wgmma::SharedOperand<decltype(lines<kCount>(tile, first)), kMajor>{part};
   }
 };
+
+struct ScaledSummation;
 
 /// What follows from a Config.
 template <class Config>
 struct Tiling : Config {
   static constexpr bool kIsPingPong = Config::kSchedule == Schedule::kPingPong;
-  static constexpr bool kGathers = Config::kGathered != Gathered::kNeither;
   static constexpr int kTileWarps = kIsPingPong ? kWarpgroupWarps : kConsumerWarps;
   static constexpr int kConsumerRows = kIsPingPong ? Config::kTileRows : Config::kTileRows / kConsumers;
   /// A band is the rows of one wgmma.
@@ -54,9 +53,12 @@ struct Tiling : Config {
   using TileB = FactorTile<typename Config::ElementB, kSumColumns, Config::kMajorB>;
   static constexpr int kBlockDepth = TileA::kDepth;
 
+  static constexpr bool kHasScales = kIsSame<typename Config::Summation, ScaledSummation>;
+  using StageScales = SharedArray<float, kHasScales ? Config::kTileRows + kMaxChunks : 0>;
+
   using Band = Accumulator<kSumColumns, typename Config::Sum>;
   using Sums = Band[kBands];
-  using Tiles = Scheduler<Config::kTileRows, Config::kTileColumns, kBlockDepth, Config::kGrouping>;
+  using Tiles = Scheduler<Config::kTileRows, kBlockDepth, Config::kGrouping>;
 
   /// The pairs of planes that count 2^(-8 * level) times. Those of deeper levels are beneath fp32's precision.
   static constexpr int kLevels =
@@ -78,6 +80,7 @@ template <class T>
 struct Ring {
   Staged<typename T::TileA::Shared, T::kStages> a;
   Staged<typename T::TileB::Shared, T::kStages> b;
+  Staged<typename T::StageScales, T::kStages> scales;
   Pipeline<T::kStages, T::kTileWarps, T::kCluster> pipeline;
 
   /// Consumer: the next stage, ready for wgmma.

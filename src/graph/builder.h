@@ -53,6 +53,8 @@ class Builder {
   View stored(Value value);
   /// The same, with the given strides.
   View stored(Value value, const Dims& strides);
+  /// Work on what is loaded from the buffer will not be moved into the step that stores it.
+  void seal(BufferId buffer) { contents_.erase(buffer); }
   /// The axis order that suits the value: that of the memory it is computed from, unless it was told another.
   AxisList layout_of(Value value) const;
   void prefer_layout(Value value, const AxisList& order);

@@ -19,6 +19,15 @@ Value Lowering::in(std::string_view port, size_t position) {
   return cast(value, dtype);
 }
 
+std::optional<Lowering> Lowering::producer(std::string_view port) const {
+  const TensorId wanted = id(port);
+  if (!graph().tensors[wanted].is_virtual) return std::nullopt;
+  for (const Node* earlier = &node(); earlier-- != graph().nodes.data();) {
+    if (std::ranges::count(earlier->outputs, wanted) != 0) return Lowering(graph(), *earlier, builder_, values_);
+  }
+  return std::nullopt;
+}
+
 std::optional<View> Lowering::ragged_offsets(std::string_view port) {
   if (!has(port)) return std::nullopt;
   const auto& offsets = tensor(port).ragged_offset;

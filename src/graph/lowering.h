@@ -21,6 +21,8 @@ class Lowering : public NodeReader {
   Value in(std::string_view port, size_t position = 0);
   /// An input in memory, for an anchor. A ragged tensor comes with its dims and strides as declared.
   View view(std::string_view port) { return builder_.stored(raw(port)); }
+  /// The earlier node whose output is this input, for an op that looks through it.
+  std::optional<Lowering> producer(std::string_view port) const;
   /// The offsets of a ragged input or output.
   std::optional<View> ragged_offsets(std::string_view port);
   /// A number in the compute type that stays out of generated source.

@@ -8,10 +8,10 @@ import itertools
 from dataclasses import dataclass
 
 import numpy as np
-from harness import graph_type
 from number_formats import ALL_TYPES, BF16, BOOL, C64, COMPLEX, E2M1, F16, F32, F64, I4, INTEGERS, rounded, widen
 
 import treadle
+from harness import graph_type
 
 
 class RejectedError(Exception):

@@ -20,6 +20,7 @@ from products import (
     skip_unless_slow_on_emulator,
     small_integers,
 )
+
 from treadle import reduction_mode
 
 
@@ -101,4 +102,32 @@ def test_two_products_with_a_gate_share_a_kernel(device, slow, rng, shared, orde
     expected = product(x, gate) * sigmoid(product(x, gate)) * product(x, value)
     for name, result in runs(device, slow, g, g.output(g.mul(g.swish(products[0]), products[1]), BF16)):
         assert_rounded(result, expected if shared == "a" else expected.swapaxes(1, 2), label=name)
+    assert_one_step(device, g)
+
+
+@pytest.mark.parametrize("order", ["row", "column"])
+def test_amax_and_sums_along_each_axis(device, slow, rng, order):
+    skip_unless_slow_on_emulator(device, slow)
+    a, b = factors(rng, 137, 300, k=24, batch=2, make=small_integers)
+    g = device.graph()
+    c = g.output(
+        g.add(g.matmul(g.input(a), g.input(b)), g.scalar(1, rank=3)),
+        like=in_order(np.empty((2, 137, 300), np.float32), order),
+    )
+    reductions = [
+        (reduction_mode.AMAX, [1, 1, 1]),
+        (reduction_mode.ADD, [1, 1, 300]),
+        (reduction_mode.MIN, [2, 137, 1]),
+    ]
+    outputs = [g.output(g.reduction(c, mode=mode), np.float32, dim=dim) for mode, dim in reductions]
+    values = product(a, b) + 1
+    expected = [
+        values,
+        np.abs(values).max(keepdims=True),
+        values.sum((0, 1), keepdims=True),
+        values.min(2, keepdims=True),
+    ]
+    for name, results in runs(device, slow, g, c, *outputs):
+        for result, reference in zip(results, expected, strict=True):
+            assert_equal(result, reference, name)
     assert_one_step(device, g)

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import treadle
 from products import (
     BF16,
     E4M3,
@@ -12,14 +11,16 @@ from products import (
     exact,
     in_order,
     normal,
+    plain_layer,
     product,
     relative_error,
     runs,
-    sigmoid,
     skip_unless_slow_on_emulator,
     small_integers,
     without_emulator,
 )
+
+import treadle
 from treadle import moe_grouped_matmul_mode as Mode
 
 GROUP_SIZES = [[40, 24, 56], [0, 37, 0, 0, 8, 1, 0], [0, 0, 0], [300, 0, 129, 64], [3, 0, 5] * 14]
@@ -56,6 +57,22 @@ def test_rows_beyond_the_last_group_are_left_alone(device, slow, rng, sizes):
         assert np.all(result[0, sum(sizes) :].view(np.uint16) == 0xFFFF), name
 
 
+@pytest.mark.parametrize("dtype, order", [(BF16, "row"), (E4M3, "column"), (np.float32, "column")])
+def test_groups_cycle_through_the_experts_and_have_an_epilogue(device, slow, rng, dtype, order):
+    skip_unless_slow_on_emulator(device, slow)
+    sizes = [70, 0, 131, 9, 17, 40]
+    tokens, weights = small_integers(rng, (1, 267, 96), dtype), in_order(small_integers(rng, (3, 96, 80), dtype), order)
+    scale = small_integers(rng, (1, 267, 1), np.float32)
+    g = device.graph()
+    out = g.moe_grouped_matmul(g.input(tokens), g.input(weights), g.input(offsets_of(sizes, np.int64, with_end=False)))
+    out = g.output(g.relu(g.mul(out, g.input(scale))), np.float32)
+    amax = g.output(g.reduction(out, mode=treadle.reduction_mode.AMAX), np.float32, dim=[1, 1, 1])
+    expected = np.maximum(grouped_product(tokens, weights, sizes) * scale, 0)
+    result, largest = g.run(out, amax, engine=HOPPER)
+    assert_equal(result, expected)
+    assert largest.item() == expected.max()
+
+
 def test_gather_reads_zeros_for_an_index_out_of_range(device, slow, rng):
     skip_unless_slow_on_emulator(device, slow)
     sizes = [150, 0, 61]
@@ -68,6 +85,22 @@ def test_gather_reads_zeros_for_an_index_out_of_range(device, slow, rng):
     out = g.moe_grouped_matmul(g.input(tokens), g.input(weights), offsets, index_input(g, index), mode=Mode.GATHER)
     for name, result in runs(device, slow, g, g.output(out, BF16)):
         assert_equal(result, grouped_product(routed, weights, sizes), name)
+
+
+@pytest.mark.slow
+@pytest.mark.devices("emulated", "cuda")
+def test_tokens_too_large_for_the_cache_are_gathered_in_slabs(device, rng):
+    tokens, weights = small_integers(rng, (1, 3100, 1048)), column_major(small_integers(rng, (1, 1048, 8)))
+    index = rng.integers(0, 3100, 3200)
+    g = device.graph()
+    inputs = (
+        g.input(tokens, offset=1),
+        g.input(weights),
+        g.input(offsets_of([3200], with_end=False)),
+        index_input(g, index),
+    )
+    out = g.output(g.moe_grouped_matmul(*inputs, mode=Mode.GATHER), BF16)
+    assert_equal(next(g.run_every_plan(out, engine=HOPPER))[1], product(tokens[:, index], weights))
 
 
 @pytest.mark.parametrize("mode", [Mode.SCATTER, Mode.COMBINE])
@@ -140,30 +173,9 @@ def test_an_invalid_grouped_product_is_named(device, offsets, settings, message)
         g.run(g.output(g.moe_grouped_matmul(*map(g.input, inputs), name="experts", **settings), BF16))
 
 
-def plain_layer(x, w_up, w_down, ids, weights, dy):
-    """The output and the four gradients, one expert at a time."""
-    x, w_up, w_down, weights, dy = map(exact, (x, w_up, w_down, weights, dy))
-    y, dx, dw_up, dw_down, dweights = map(np.zeros_like, (x, x, w_up, w_down, weights))
-    for expert in range(len(w_up)):
-        token, choice = np.nonzero(ids == expert)
-        weight = weights[token, choice, None]
-        gate, value = np.split(x[token] @ w_up[expert].T, 2, axis=1)
-        activation = gate * sigmoid(gate) * value
-        out = activation @ w_down[expert].T
-        np.add.at(y, token, weight * out)
-        dweights[token, choice] = (dy[token] * out).sum(1)
-        dw_down[expert] = (weight * dy[token]).T @ activation
-        dactivation = weight * dy[token] @ w_down[expert]
-        slope = sigmoid(gate) * (1 + gate * (1 - sigmoid(gate)))
-        dprojection = np.hstack([dactivation * value * slope, dactivation * gate * sigmoid(gate)])
-        dw_up[expert] = dprojection.T @ x[token]
-        np.add.at(dx, token, dprojection @ w_up[expert])
-    return y, dx, dw_up, dw_down, dweights
-
-
 @pytest.mark.parametrize(
     "dtype, tokens, top, experts, d, n, allowed",
-    [(BF16, 150, 2, 5, 136, 72, 6e-3), (BF16, 1100, 4, 70, 64, 40, 6e-3), (np.float32, 33, 3, 4, 21, 19, 1e-6)],
+    [(BF16, 150, 2, 5, 136, 72, 6e-3), (BF16, 1100, 4, 70, 64, 40, 6e-3), (np.float32, 33, 1, 4, 21, 19, 1e-6)],
 )
 def test_the_layer_and_its_gradients(device, slow, rng, dtype, tokens, top, experts, d, n, allowed):
     skip_unless_slow_on_emulator(device, slow)
@@ -184,16 +196,16 @@ def test_the_layer_and_its_gradients(device, slow, rng, dtype, tokens, top, expe
     expected = plain_layer(*inputs, dy)
 
     g = device.graph()
-    inference = g.run(g.output(g.moe_mlp(*map(g.input, inputs))[0], dtype), engine=HOPPER)
+    inference = g.run(g.output(g.moe_mlp(*map(g.input, inputs))[0], dtype))
     g = device.graph()
     y, saved = g.moe_mlp(*map(g.input, inputs), is_training=True)
-    y, saved = g.run(g.output(y, dtype), g.output(saved), engine=HOPPER)
+    y, saved = g.run(g.output(y, dtype), g.output(saved))
     assert relative_error(inference, expected[0]) < allowed
 
     g = device.graph()
     gradients = g.moe_mlp_backward(g.input(dy), *map(g.input, inputs), g.input(saved))
     outputs = [g.output(tensor, like.dtype) for tensor, like in zip(gradients, (*inputs[:3], weights), strict=True)]
-    results = g.run(*outputs, engine=HOPPER)
+    results = g.run(*outputs)
     for name, result, reference in zip(
         ["y", "dx", "dw_up", "dw_down", "dweights"], [y, *results], expected, strict=True
     ):

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import treadle
 from products import (
     BF16,
     FP16,
@@ -20,6 +19,8 @@ from products import (
     small_integers,
     without_emulator,
 )
+
+import treadle
 
 
 def multiply(device, a, b, dtype=BF16, **output):
@@ -121,6 +122,14 @@ def test_a_long_sum_is_split_and_repeatable(device, rng):
 
 
 @on_gpu
+def test_rows_that_cross_cache_lines_can_be_realigned(device, slow, rng):
+    skip_unless_slow_on_emulator(device, slow)
+    a, b = small_integers(rng, (1, 40, 264)), column_major(small_integers(rng, (1, 264, 2056)))
+    g, c = multiply(device, a, b)
+    assert_equal(next(g.run_every_plan(c, engine="realign_a"))[1], product(a, b))
+
+
+@on_gpu
 def test_the_generic_kernel_on_several_tiles(device, rng):
     a, b = small_integers(rng, (2, 150, 37)), small_integers(rng, (1, 37, 200))
     g, c = multiply(device, a, b)
@@ -154,3 +163,17 @@ def test_sizes_that_do_not_fit_are_named(device, a_dims, b_dims, message):
     c = g.matmul(g.input(np.ones(a_dims, BF16), "left"), g.input(np.ones(b_dims, BF16), "right"), name="projection")
     with pytest.raises((RuntimeError, treadle.cudnnGraphNotSupportedError), match=f"projection.*{message}"):
         g.run(g.output(c, BF16))
+
+
+@pytest.mark.slow
+@pytest.mark.devices("cpu")
+@pytest.mark.usefixtures("device")
+@pytest.mark.parametrize("b_order", ["row", "column"])
+def test_a_thousand_sizes_need_at_most_twelve_kernels(rng, b_order):
+    before, types = treadle.cache_info(), treadle.data_type
+    for m, n, k in np.exp(rng.uniform(0, np.log(16384), (1000, 3))).astype(int).tolist():
+        g = treadle.pygraph("", types.BFLOAT16, types.FLOAT, types.FLOAT, sm_version=90)
+        b = g.tensor([1, k, n], [k * n, n, 1] if b_order == "row" else [k * n, 1, k])
+        g.gelu_approx_tanh(g.bias(g.matmul(g.tensor([1, m, k]), b), g.tensor([1, 1, n]))).set_output(True)
+        g.build([treadle.heur_mode.A])
+    assert sum(treadle.cache_info()[count] - before[count] for count in ("compiled", "read_from_disk")) <= 12

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import treadle
 from products import (
     BF16,
     E2M1,
@@ -25,6 +24,8 @@ from products import (
     small_integers,
     without_emulator,
 )
+
+import treadle
 from treadle import data_type, numerical_note
 
 

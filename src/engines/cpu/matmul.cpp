@@ -18,6 +18,10 @@ constexpr int64_t kSmallestTile = 48;
 constexpr int64_t kPanelDepth = 256;
 constexpr int64_t kProductsPerThread = 1 << 17;  ///< Less work than this is not worth waking a thread for.
 
+/// Eigen's order of additions depends on addresses unless they are aligned.
+template <class T>
+using Aligned = std::vector<T, Eigen::aligned_allocator<T>>;
+
 struct Range {
   int64_t begin, end;
 
@@ -99,7 +103,7 @@ class Panel {
   const Addresses& addresses_;
   int outer_axis_;
   int64_t rows_ = 0, columns_ = 0;
-  std::vector<T> values_;
+  Aligned<T> values_;
 };
 
 template <class T>
@@ -168,7 +172,7 @@ void run_tasks(const Step& step, const Addresses& addresses, std::span<const Tas
   Panel<T> a(product.a, addresses);
   Panel<T> b(product.b, addresses);
   Evaluator epilogue(step.body, addresses, kLargestTile);
-  std::vector<T> sums;
+  Aligned<T> sums;
   for (const Task& task : tasks) {
     sums.assign(task.rows.size() * task.columns.size(), T{});
     for (int64_t k = task.depth.begin; k < task.depth.end; k += kPanelDepth) {

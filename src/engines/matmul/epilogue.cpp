@@ -102,7 +102,9 @@ EpiloguePlan::EpiloguePlan(const Problem& problem) : body_(problem.body) {
       }
     }
     accesses_.push_back(access);
-    if (operand.is_memory()) instructions_ += access == Access::kElements ? kGeneralInstructions : 1;
+    const bool is_staged_load = access == Access::kStaged && !operand.is_written();
+    if (operand.is_memory())
+      instructions_ += access == Access::kElements ? kGeneralInstructions : is_staged_load ? 3 : 1;
   }
   for (const Term& term : body_.terms) instructions_ += instructions_of(term);
 }
@@ -124,6 +126,7 @@ EpiloguePlan::Access EpiloguePlan::access_for(const Operand& operand) const {
       is_broadcast |= view.dims[axis] > 1 && view.strides[axis] == 0;
     return !is_broadcast && (column_stride == 1 || is_one_column) ? Access::kStaged : Access::kElements;
   }
+  if (std::max(row_stride, column_stride) > INT32_MAX) return Access::kElements;
   if (row_stride == 0) return column_stride != 0 || is_one_column ? Access::kPerColumn : Access::kPerRow;
   if (column_stride == 1 || is_one_column) return Access::kStaged;
   return column_stride == 0 ? Access::kPerRow : Access::kElements;
@@ -141,14 +144,15 @@ ChooseAccess EpiloguePlan::chooser() const {
 }
 
 void EpiloguePlan::bind(Binder& binder, HopperParams& params) const {
-  StagedParams* staged = params.staged;
+  int position = 0;
   for (size_t i = 0; i < accesses_.size(); ++i) {
     if (accesses_[i] != Access::kStaged) continue;
     const Operand& operand = body_.operands[i];
-    staged->is_aligned = has_aligned_rows(operand.view);
-    staged->has_map = operand.is_written() && suits_tma_store(operand.view);
-    if (staged->has_map) binder.bind(staged->map, store_map_of(operand.view));
-    ++staged;
+    StagedParams& staged = params.staged[position];
+    staged = {.has_map = operand.is_written() && suits_tma_store(operand.view),
+              .is_aligned = has_aligned_rows(operand.view)};
+    if (staged.has_map) binder.bind(params.store_maps[position], store_map_of(operand.view));
+    ++position;
   }
 }
 

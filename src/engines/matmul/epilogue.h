@@ -11,7 +11,10 @@ class EpiloguePlan {
   /// The problem must outlive it.
   explicit EpiloguePlan(const Problem& problem);
 
-  int shared_bytes(int store_buffers) const { return load_bytes_ * kLoadBuffers + store_bytes_ * store_buffers; }
+  int shared_bytes(int load_buffers, int store_buffers) const {
+    return load_bytes_ * load_buffers + store_bytes_ * store_buffers;
+  }
+  bool stages_loads() const { return load_bytes_ > 0; }
   /// About how many instructions each point takes.
   int instructions() const { return instructions_; }
   /// A long body is compiled once, in a loop, and needs registers that the largest tiles do not leave.

@@ -1,12 +1,14 @@
 #include "engines/matmul/factors.h"
 
 #include <algorithm>
+#include <bit>
 
 namespace treadle::products {
 namespace {
 
 constexpr int kTmaAlignment = 16;
-constexpr int kLineBytes = 128;
+constexpr int64_t kLineBytes = 128;
+constexpr int64_t kLongRowBytes = 4 * kLineBytes;  ///< Longer rows of a copy are padded to whole cache lines.
 
 /// What the tensor cores are given in place of each side.
 struct Format {
@@ -20,15 +22,28 @@ int planes_of(Dtype from, Dtype to) {
   return from == Dtype::kFloat32 ? kMaxPlanes : from == Dtype::kFloat16 ? 2 : 1;
 }
 
+/// Whether the scales can be applied to the sums of each stage, so that fp8 data goes to the tensor cores as it is.
+bool scales_stages(const Problem& problem) {
+  constexpr int64_t kStageDepth = kDepthBytes, kLeastColumns = 128;
+  const auto suits = [&](const Factor& factor) {
+    if (!factor.scales || factor.selection || !is_fp8(factor.view.dtype)) return false;
+    const View& scales = factor.scales->view;
+    return scales.dtype == Dtype::kFloat32 && factor.scales->block_columns == kStageDepth &&
+           span_of(scales.dims, scales.strides) <= INT32_MAX && batch_steps_of(scales).axes.size() <= kMapBatchRank;
+  };
+  return problem.b.size() == 1 && suits(problem.a) && suits(problem.b[0]) &&
+         problem.b[0].scales->block_rows % kLeastColumns == 0 && problem.grouping() != Grouping::kDepth;
+}
+
 std::vector<Format> formats_of(const Problem& problem) {
   using enum Dtype;
-  const Dtype a = problem.a.view.dtype;
-  const Dtype b = problem.b[0].view.dtype;
+  const Dtype a = problem.a.dtype();
+  const Dtype b = problem.b[0].dtype();
   const auto both = [&](auto holds) { return holds(a) && holds(b); };
   // Runs of depth need the depth on the outer axis, and only 16-bit operands can have it there.
   const bool needs_16_bits = problem.grouping() == Grouping::kDepth;
 
-  if (problem.a.scales || problem.b[0].scales) return {{a, b, Summation::kScaled}};
+  if (scales_stages(problem)) return {{problem.a.view.dtype, problem.b[0].view.dtype, Summation::kScaled}};
   if (problem.sum_dtype == kInt32 && !needs_16_bits && both([](Dtype x) { return x == kInt8 || x == kInt4; })) {
     return {{kInt8, kInt8}};
   }
@@ -63,57 +78,85 @@ bool has_aligned_rows(const Factor& rows) {
 }
 
 bool suits_tma(const Factor& rows) {
-  return !rows.selection && has_aligned_rows(rows) && (rows.stride(0) > 0 || rows.extent(0) == 1) &&
+  return !rows.selection && !rows.scales && has_aligned_rows(rows) && (rows.stride(0) > 0 || rows.extent(0) == 1) &&
          batch_steps_of(rows.view).axes.size() <= kMapBatchRank;
 }
 
-/// The producers can pick aligned rows of one matrix.
-bool suits_gather(const Factor& factor, Dtype dtype, bool is_k_major) {
+/// The loader can pick aligned rows of one matrix.
+bool suits_gather(const Factor& a, Dtype dtype) {
+  return a.selection && !a.scales && a.selection->axis == kLineAxis && a.view.dtype == dtype && has_aligned_rows(a) &&
+         a.stride(kLineAxis) <= INT32_MAX && batch_steps_of(a.view).axes.empty();
+}
+
+/// TMA is several times slower on rows that cross cache lines. A copy can pay if each row is then used many times.
+bool suits_realigning(const Factor& factor, Dtype dtype, bool is_k_major, int64_t uses) {
+  constexpr int64_t kFewestUses = 2048;
   const Factor rows = outer_by_inner(factor, is_k_major);
-  return rows.selection && rows.selection->axis == 0 && rows.view.dtype == dtype && has_aligned_rows(rows) &&
-         rows.stride(0) <= INT32_MAX && batch_steps_of(rows.view).axes.empty();
+  return uses >= kFewestUses && rows.view.dtype == dtype && suits_tma(rows) &&
+         bytes_of(dtype, rows.stride(0)) % kLineBytes != 0 && bytes_of(dtype, rows.extent(1)) > kLongRowBytes;
+}
+
+bool is_worth_offering(Handling handling, const Problem& problem, const Format& format, bool a_is_k_major,
+                       bool b_is_k_major) {
+  switch (handling) {
+    case Handling::kGathersA:
+      return format.a != Dtype::kFloat32 && suits_gather(problem.a, format.a);  // TMA rounds tf32.
+    case Handling::kRealignsA: return suits_realigning(problem.a, format.a, a_is_k_major, problem.columns());
+    case Handling::kRealignsB:
+      return !problem.groups && suits_realigning(problem.b[0], format.b, b_is_k_major, problem.rows());
+    default: return true;
+  }
 }
 
 /// One entry for all the batch entries that share a matrix, unless TMA would then have too many axes to follow.
-View distinct_entries(View view) {
-  View distinct = view;
-  for (int axis = 0; axis < rank_of(view.dims) - 2; ++axis) {
-    if (view.strides[axis] == 0) distinct.dims[axis] = 1;
+Factor distinct_entries(const Factor& factor) {
+  Factor distinct = factor;
+  for (int axis = 0; axis < rank_of(factor.view.dims) - 2; ++axis) {
+    if (factor.view.strides[axis] != 0 || (factor.scales && factor.scales->view.strides[axis] != 0)) continue;
+    distinct.view.dims[axis] = 1;
+    if (distinct.scales) distinct.scales->view.dims[axis] = 1;
   }
-  View packed = distinct;
-  packed.strides = row_major_strides(distinct.dims);
-  return batch_steps_of(packed.broadcast_to(view.dims)).axes.size() <= kMapBatchRank ? distinct : view;
+  View packed = distinct.view;
+  packed.strides = row_major_strides(packed.dims);
+  return batch_steps_of(packed.broadcast_to(factor.view.dims)).axes.size() <= kMapBatchRank ? distinct : factor;
 }
 
-PackedFactor pack(const Factor& factor, Dtype dtype, bool is_k_major, PackedFactors& all) {
+PackedFactor pack(Factor factor, Dtype dtype, bool is_k_major, PackedFactors& all, bool always_copies) {
+  if (all.summation == Summation::kScaled) factor.scales.reset();
   const Factor rows = outer_by_inner(factor, is_k_major);
-  if (factor.view.dtype == dtype && suits_tma(rows)) return {factor.view, is_k_major};
+  if (!always_copies && factor.view.dtype == dtype && suits_tma(rows)) return {factor.view, is_k_major};
 
-  Dims padded = distinct_entries(rows.view).dims;
+  Dims padded = distinct_entries(rows).view.dims;
   View packed{.dtype = dtype, .offset = all.scratch_bytes / bytes_of(dtype), .dims = padded};
   const int64_t row_bytes = bytes_of(dtype, padded.back());
-  padded.back() = round_up(row_bytes, row_bytes > 4 * kLineBytes ? kLineBytes : kTmaAlignment) / bytes_of(dtype);
+  padded.back() = round_up(row_bytes, row_bytes > kLongRowBytes ? kLineBytes : kTmaAlignment) / bytes_of(dtype);
   packed.strides = row_major_strides(padded);
 
-  const int planes = planes_of(factor.view.dtype, dtype);
+  const int planes = planes_of(factor.dtype(), dtype);
   all.scratch_bytes += round_up(planes * bytes_of(dtype, volume(padded)), kLineBytes);
   all.repacked_bytes += bytes_of(factor.view.dtype, volume(padded)) + planes * bytes_of(dtype, volume(padded));
   const Factor result = outer_by_inner({packed.broadcast_to(rows.view.dims)}, is_k_major);
   return {result.view, is_k_major, planes, volume(padded), factor};
 }
 
-Divisor divisor(int64_t value) { return Divisor::of(static_cast<int>(value)); }
+int64_t slabs_of(const Factor& rows) {
+  constexpr int64_t kSlabBytes = 6 << 20, kLeastRowBytes = 512;
+  if (!rows.selection || rows.selection->axis != 0 || rows.extent(0) <= rows.selection->limit) return 1;
+  const int64_t row_bytes = bytes_of(rows.view.dtype, rows.extent(1));
+  const int64_t slabs = std::min(ceil_div(row_bytes * rows.selection->limit, kSlabBytes), row_bytes / kLeastRowBytes);
+  return static_cast<int64_t>(std::bit_floor<uint64_t>(std::max<int64_t>(slabs, 1)));
+}
 
 /// Returns the blocks that the job takes.
 int64_t bind_job(Binder& binder, RepackJob& job, const PackedFactor& factor) {
-  Factor from = outer_by_inner(*factor.source, factor.is_k_major);
-  from.view = distinct_entries(from.view);
+  const Factor from = distinct_entries(outer_by_inner(*factor.source, factor.is_k_major));
   const int64_t piece = kTmaAlignment / bytes_of(factor.view.dtype);
   const int64_t batches = volume(from.view.dims, all_axes(from.view.dims.size() - 2));
   constexpr int kTransposingRows = 16;
   const int strip_rows = from.stride(0) == 1 && from.stride(1) != 1 ? kTransposingRows : 1;
   const int64_t strips = ceil_div(from.extent(0), strip_rows);
-  const int64_t pieces = ceil_div(from.extent(1), piece);
+  const int64_t slabs = slabs_of(from);
+  const int64_t pieces = ceil_div(from.extent(1), piece * slabs);
 
   job.plane_pieces = factor.plane_stride / piece;
   job.outer_extent = static_cast<int>(from.extent(0));
@@ -123,10 +166,27 @@ int64_t bind_job(Binder& binder, RepackJob& job, const PackedFactor& factor) {
   job.strip_rows = divisor(strip_rows);
   job.strip_pieces = divisor(pieces);
   job.strips = divisor(strips);
-  job.piece_count = static_cast<int>(batches * strips * strip_rows * pieces);
+  job.slabs = divisor(slabs);
+  job.piece_count = static_cast<int>(batches * slabs * strips * strip_rows * pieces);
   binder.bind(job.from, from.view, from.selection, job.reads_vectors ? kTmaAlignment : 1);
+  if (from.scales) {
+    binder.bind(job.scales, from.scales->view, std::nullopt);
+    job.block_extents[0] = divisor(from.scales->block_rows);
+    job.block_extents[1] = divisor(from.scales->block_columns);
+  }
   binder.bind(job.to, factor.view.address(), kTmaAlignment);
   return ceil_div(job.piece_count, kRepackThreads * kRepackPiecesPerThread);
+}
+
+std::string repack_config(const PackedFactor& factor) {
+  const Factor& source = *factor.source;
+  return StructWriter("Config")
+      .type("From", source.view.dtype)
+      .type("Scale", source.scales ? kernel_type(source.scales->view.dtype) : "void")
+      .type("Scaled", source.dtype())
+      .type("To", factor.view.dtype)
+      .constant("kPlanes", factor.planes)
+      .str();
 }
 
 KernelCall repack_call(const std::vector<const PackedFactor*>& factors) {
@@ -139,12 +199,8 @@ KernelCall repack_call(const std::vector<const PackedFactor*>& factors) {
     launch.blocks += bind_job(binder, job, *factor);
   }
   launch.arguments.append(params);
-  const std::string config = StructWriter("Config")
-                                 .type("From", factors[0]->source->view.dtype)
-                                 .type("To", factors[0]->view.dtype)
-                                 .constant("kPlanes", factors[0]->planes)
-                                 .str();
-  return {kernel_source("repack_factors", "matmul/repack.cuh", config, "matmul::Repack<Config>"), std::move(launch)};
+  return {kernel_source("repack_factors", "matmul/repack.cuh", repack_config(*factors[0]), "matmul::Repack<Config>"),
+          std::move(launch)};
 }
 
 }  // namespace
@@ -161,20 +217,16 @@ std::vector<PackedFactors> pack_factors(const Problem& problem) {
   for (const Format& format : formats_of(problem)) {
     const bool a_is_k_major = prefers_k_major(problem.a, format.a, problem.grouping());
     const bool b_is_k_major = prefers_k_major(problem.b[0], format.b, problem.grouping());
-    const auto add_way = [&](Gathered gathered) {
-      PackedFactors way{.gathered = gathered, .summation = format.summation, .numerical_notes = format.notes};
-      way.a = gathered == Gathered::kA ? PackedFactor{problem.a.view, a_is_k_major}
-                                       : pack(problem.a, format.a, a_is_k_major, way);
-      for (const Factor& b : problem.b) {
-        way.b.push_back(gathered == Gathered::kB ? PackedFactor{b.view, b_is_k_major}
-                                                 : pack(b, format.b, b_is_k_major, way));
-      }
+    for (const Handling handling :
+         {Handling::kPlain, Handling::kGathersA, Handling::kRealignsA, Handling::kRealignsB}) {
+      if (!is_worth_offering(handling, problem, format, a_is_k_major, b_is_k_major)) continue;
+      PackedFactors way{.handling = handling, .summation = format.summation, .numerical_notes = format.notes};
+      way.a = way.gathers() ? PackedFactor{problem.a.view}
+                            : pack(problem.a, format.a, a_is_k_major, way, handling == Handling::kRealignsA);
+      for (const Factor& b : problem.b)
+        way.b.push_back(pack(b, format.b, b_is_k_major, way, handling == Handling::kRealignsB));
       if (way.scratch_bytes <= kMostScratchBytes) ways.push_back(std::move(way));
-    };
-    add_way(Gathered::kNeither);
-    if (format.notes != 0) continue;  // Only TMA rounds to tf32.
-    if (suits_gather(problem.a, format.a, a_is_k_major)) add_way(Gathered::kA);
-    if (problem.b.size() == 1 && suits_gather(problem.b[0], format.b, b_is_k_major)) add_way(Gathered::kB);
+    }
   }
   return ways;
 }
@@ -183,11 +235,7 @@ std::vector<Action> repack_actions(const PackedFactors& factors) {
   std::vector<std::vector<const PackedFactor*>> launches;
   const auto add = [&](const PackedFactor& factor) {
     if (!factor.source) return;
-    const PackedFactor* last = launches.empty() ? nullptr : launches.back().back();
-    if (last == nullptr || last->view.dtype != factor.view.dtype ||
-        last->source->view.dtype != factor.source->view.dtype) {
-      launches.emplace_back();
-    }
+    if (launches.empty() || repack_config(*launches.back().back()) != repack_config(factor)) launches.emplace_back();
     launches.back().push_back(&factor);
   };
   add(factors.a);
@@ -200,8 +248,8 @@ std::vector<Action> repack_actions(const PackedFactors& factors) {
 
 void bind_gather(Binder& binder, GatherParams& params, const Factor& factor) {
   const Factor::Selection& selection = *factor.selection;
-  params.row_stride = static_cast<int>(factor.stride(selection.axis));
-  params.columns = static_cast<int>(factor.extent(1 - selection.axis));
+  params.row_stride = static_cast<int>(factor.stride(kLineAxis));
+  params.depth = static_cast<int>(factor.extent(kDepthAxis));
   binder.bind(params.data, factor.view.address(), kTmaAlignment);
   binder.bind(params.rows, selection.indices, selection.limit);
 }
@@ -215,7 +263,7 @@ TensorMapSpec tensor_map_of(const PackedFactor& factor, Grouping grouping, int t
                      .dims = {rows.extent(1)},
                      .strides = {1},
                      .box = {panel, (factor.is_k_major ? tile_lines : panel) / sharers, 1, 1, 1},
-                     .l2_promotion_bytes = 256,
+
                      .rounds_to_tf32 = dtype == Dtype::kFloat32};
   const auto add_axis = [&](int64_t extent, int64_t stride) {
     spec.dims.push_back(extent);
@@ -226,6 +274,8 @@ TensorMapSpec tensor_map_of(const PackedFactor& factor, Grouping grouping, int t
   const BatchSteps steps = factor.batch_steps();
   for (size_t axis = 0; axis < steps.axes.size(); ++axis) add_axis(steps.axes[axis].extent.value, steps.strides[axis]);
   while (spec.dims.size() < 2 + kMapBatchRank) add_axis(1, 0);
+  // Fetching more than a row of the box pays only if that does not then straddle the larger unit.
+  if (bytes_of(dtype, rows.stride(0)) % (2 * kLineBytes) == 0) spec.l2_promotion_bytes = 2 * kLineBytes;
   add_axis(factor.planes, factor.plane_stride);
   return spec;
 }

@@ -8,6 +8,13 @@ namespace treadle::products {
 /// The policies of kernels/matmul/summation.cuh.
 enum class Summation : uint8_t { kDirect, kPromoted, kScaled, kPlane };
 
+enum class Handling : uint8_t {
+  kPlain,     ///< Only what TMA cannot take is repacked.
+  kGathersA,  ///< The loader picks the selected rows itself.
+  kRealignsA,
+  kRealignsB,
+};
+
 /// A factor as TMA reads it.
 struct PackedFactor {
   View view;  ///< Lines by depth.
@@ -22,12 +29,13 @@ struct PackedFactor {
 struct PackedFactors {
   PackedFactor a;
   std::vector<PackedFactor> b;
-  Gathered gathered = Gathered::kNeither;
+  Handling handling = Handling::kPlain;
   Summation summation = Summation::kDirect;
   Notes numerical_notes = 0;
   int64_t scratch_bytes = 0;
   int64_t repacked_bytes = 0;  ///< Read and written.
 
+  bool gathers() const { return handling == Handling::kGathersA; }
   int block_depth() const { return kDepthBytes / static_cast<int>(bytes_of(a.view.dtype)); }
   /// Stages for each block of depth.
   int plane_pairs() const;
@@ -41,7 +49,7 @@ std::vector<Action> repack_actions(const PackedFactors& factors);
 
 void bind_gather(Binder& binder, GatherParams& params, const Factor& factor);
 
-/// `sharers` blocks each load a part of a tile of `tile_lines`.
+/// `sharers` blocks each load a part of `tile_lines`.
 TensorMapSpec tensor_map_of(const PackedFactor& factor, Grouping grouping, int tile_lines, int sharers);
 
 }  // namespace treadle::products

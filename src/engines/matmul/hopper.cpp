@@ -10,35 +10,58 @@ using enum Schedule;
 
 /// Every size is served by one of these, which bounds the number of kernels of a structure.
 constexpr TileShape kShapes[] = {
-    {128, 256, kCooperative, 2}, {128, 256, kCooperative, 1}, {128, 192, kCooperative, 2},
-    {128, 192, kPingPong, 2},    {128, 128, kPingPong, 2},    {128, 128, kCooperative, 1},
-    {64, 128, kPingPong, 1},     {128, 64, kCooperative, 1},  {64, 64, kPingPong, 1},
+    {128, 256, kCooperative, 2}, {128, 192, kCooperative, 2}, {128, 192, kCooperative, 1}, {128, 192, kPingPong, 2},
+    {128, 128, kPingPong, 2},    {128, 128, kPingPong, 1},    {128, 128, kCooperative, 1}, {128, 64, kCooperative, 1},
+    {64, 128, kPingPong, 1},     {64, 64, kPingPong, 1},
 };
 
+/// Registers are the limit: the largest tiles leave none for a second set of sums or for a demanding epilogue.
 bool suits(const TileShape& shape, const HopperProblem& hopper, const PackedFactors& factors) {
-  constexpr int kMostSumsWithTemporaries = 128;
-  const bool needs_temporaries = factors.summation != Summation::kDirect || hopper.epilogue.is_long();
+  const Problem& problem = hopper.problem;
+  const bool has_spare_epilogue =
+      !hopper.epilogue.is_long() && !hopper.epilogue.stages_loads() && hopper.step.reductions.empty();
+  const bool is_spare =
+      factors.summation == Summation::kDirect && has_spare_epilogue && problem.grouping() != Grouping::kRows;
+  const int most_sums = factors.summation == Summation::kScaled ? 96 : is_spare ? 192 : 128;
+  // Every layout looks alike at a depth of 1, and would bring a whole further set of kernels.
+  const bool is_needed = problem.depth() > 1 || &shape == std::end(kShapes) - 1 || problem.b.size() > 1;
   return shape.sum_columns % (kChunkColumns * factors.b.size()) == 0 && shape.cluster <= hopper.target.sm_count &&
-         (!needs_temporaries || shape.sum_registers() <= kMostSumsWithTemporaries);
+         shape.sum_registers() <= most_sums && is_needed;
 }
 
-/// Gives the ring what the epilogue leaves of the shared memory. Returns whether that is enough.
-bool fit_stages(const HopperProblem& hopper, HopperPlan& plan) {
+/// Shares the shared memory between the epilogue and the ring. Returns whether there is enough. A load that the
+/// epilogue starts waits behind all of the ring's, so it is best to start them all before the main loop.
+bool fit_buffers(const HopperProblem& hopper, HopperPlan& plan) {
   constexpr int kMostStages = 12;
-  constexpr int kGoodStages = 4;
-  constexpr int kFewestStages = 3;
-  const auto stages_with = [&](int store_buffers) {
-    HopperPlan trial = plan;
-    trial.shape.store_buffers = store_buffers;
-    trial.stages = kMostStages;
-    while (trial.shared_bytes(hopper.epilogue) > hopper.target.shared_bytes_per_block) --trial.stages;
-    return trial.stages;
-  };
-  const int preferred = stages_with(plan.shape.store_buffers);
-  if (plan.shape.store_buffers == 2 && preferred < kGoodStages && stages_with(1) > preferred)
-    plan.shape.store_buffers = 1;
-  plan.stages = stages_with(plan.shape.store_buffers);
-  return plan.stages >= kFewestStages;
+  const int chunks = plan.shape.sum_registers() / static_cast<int>(plan.factors->b.size()) / (kChunkColumns / 2);
+  const int two = std::min(chunks, 2);
+  for (const int fewest_stages : {4, 3}) {
+    for (const auto& [loads, stores] : {std::pair{chunks, 2}, {chunks, 1}, {two, 2}, {two, 1}}) {
+      plan.load_buffers = loads;
+      plan.store_buffers = stores;
+      for (plan.stages = kMostStages; plan.stages >= fewest_stages; --plan.stages) {
+        if (plan.shared_bytes(hopper.epilogue) <= hopper.target.shared_bytes_per_block) return true;
+      }
+    }
+  }
+  return false;
+}
+
+/// Gated tiles, scales and the panels of an MN-major `b` lie at fixed places, and the widest promoted tiles have no
+/// registers left.
+int widths_of(const PackedFactors& factors, const TileShape& shape) {
+  const bool has_one_loop = factors.summation == Summation::kDirect ||
+                            (factors.summation == Summation::kPromoted && shape.sum_registers() < 128);
+  return has_one_loop && factors.b.size() == 1 && factors.b[0].is_k_major ? kChunkColumns / kWidthStep : 1;
+}
+
+/// Clearing the counter costs a launch. The parts of a split tile wait for each other, so must not share a cluster.
+bool draws_tickets(const HopperProblem& hopper, const HopperPlan& plan) {
+  constexpr int kFewestWaves = 4;
+  const Problem& problem = hopper.problem;
+  const bool has_full_tiles = problem.groups && problem.rows() >= problem.groups->count * plan.shape.rows;
+  return (has_full_tiles || problem.grouping() == Grouping::kDepth) && plan.partition.parts == 1 &&
+         plan.partition.tiles(problem) * plan.shape.cluster >= kFewestWaves * hopper.target.sm_count;
 }
 
 std::string name_of(const HopperPlan& plan) {
@@ -46,7 +69,8 @@ std::string name_of(const HopperPlan& plan) {
   std::string name = format("{}x{}_{}", partition.tile_rows, partition.tile_columns,
                             plan.shape.schedule == kPingPong ? "pingpong" : "cooperative");
   if (partition.cluster() > 1) name += format("_cluster{}x{}", partition.cluster_rows, partition.cluster_columns);
-  if (plan.factors->gathered != Gathered::kNeither) name += "_gather";
+  constexpr std::string_view kHandlings[] = {"", "_gather", "_realign_a", "_realign_b"};
+  name += kHandlings[static_cast<int>(plan.factors->handling)];
   if (partition.parts > 1) name += format("_split{}", partition.parts);
   return plan.factors->a.view.dtype == Dtype::kFloat32 ? name + "_tf32" : name;
 }
@@ -64,9 +88,8 @@ Candidate candidate_of(const std::shared_ptr<const HopperProblem>& hopper, const
 Offer offer(const Step& step, const Target& target) {
   if (step.anchor<Matmul>() == nullptr) return {};
   std::optional<Problem> found = problem_of(step);
-  if (!found || found->b.size() > 2 || found->b[0].view.dtype != found->b.back().view.dtype ||
-      (found->b.size() > 1 && found->a.scales)) {
-    return decline("it takes one product, or two unscaled ones of one type that have a factor in common");
+  if (!found || found->b.size() > 2 || found->b[0].dtype() != found->b.back().dtype()) {
+    return decline("it takes one product, or two of one type that have a factor in common");
   }
   if (!found->is_addressable()) return decline("a side of the product, or its number of tiles, is 2^31 or more");
   if (found->depth() == 0) return decline("the product has no terms");
@@ -88,8 +111,10 @@ Offer offer(const Step& step, const Target& target) {
   for (const PackedFactors& factors : hopper->packings) {
     for (const TileShape& shape : kShapes) {
       HopperPlan plan{&factors, shape, 0, {shape.rows, shape.sum_columns / static_cast<int>(factors.b.size())}};
-      if (!suits(shape, *hopper, factors) || !fit_stages(*hopper, plan)) continue;
+      if (!suits(shape, *hopper, factors) || !fit_buffers(*hopper, plan)) continue;
+      plan.widths = widths_of(factors, shape);
       const double time = choose_partition(*hopper, plan);
+      plan.draws_tickets = draws_tickets(*hopper, plan);
       result.candidates.push_back(candidate_of(hopper, plan, time));
     }
   }

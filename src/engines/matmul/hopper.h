@@ -14,12 +14,13 @@ struct TileShape {
   int sum_columns;  ///< Of all the products together.
   Schedule schedule;
   int cluster;
-  int store_buffers = 2;
 
-  int stage_bytes() const { return (rows + sum_columns) * kDepthBytes; }
   int tile_warps() const { return schedule == Schedule::kPingPong ? kConsumerWarps / kConsumers : kConsumerWarps; }
   int sum_registers() const { return rows * sum_columns / (32 * tile_warps()); }
 };
+
+/// About how much has to pass between the GPU's memory and its L2 cache.
+double memory_bytes_of(const Problem& problem);
 
 /// A step, as far as it is the same for every tile shape.
 struct HopperProblem {
@@ -28,7 +29,8 @@ struct HopperProblem {
         problem(std::move(problem)),
         target(std::move(target)),
         epilogue(this->problem),
-        packings(pack_factors(this->problem)) {}
+        packings(pack_factors(this->problem)),
+        memory_bytes(memory_bytes_of(this->problem)) {}
   HopperProblem(const HopperProblem&) = delete;
 
   const Step& step;
@@ -36,20 +38,30 @@ struct HopperProblem {
   Target target;
   EpiloguePlan epilogue;
   std::vector<PackedFactors> packings;
+  double memory_bytes;
 };
 
 struct HopperPlan {
   const PackedFactors* factors;
   TileShape shape;
   int stages;
-  Partition partition;
+  Partition partition;                      ///< Its tiles may be narrower than the shape's.
+  int load_buffers = 0, store_buffers = 0;  ///< Chunks of each staged operand.
+  int widths = 1;                           ///< How many the kernel has a loop for.
+  bool draws_tickets = false;
+
+  int full_columns() const { return shape.sum_columns / static_cast<int>(factors->b.size()); }
 
   int shared_bytes(const EpiloguePlan& epilogue) const {
-    return stages * (shape.stage_bytes() + 2 * int{sizeof(uint64_t)}) + epilogue.shared_bytes(shape.store_buffers);
+    const int scale_bytes =
+        factors->summation == Summation::kScaled ? (shape.rows + kMaxChunks) * int{sizeof(float)} : 0;
+    const int stage_bytes = (shape.rows + shape.sum_columns) * kDepthBytes + scale_bytes + 2 * int{sizeof(uint64_t)};
+    return stages * stage_bytes + epilogue.shared_bytes(load_buffers, store_buffers) + kTicketBytes;
   }
 };
 
-/// Chooses how the blocks of a cluster lie and how the last wave is split. Returns the time that the launch takes.
+/// Chooses how the blocks of a cluster lie, how wide the tiles are and how the last wave is split. Returns the time
+/// that the launch takes.
 double choose_partition(const HopperProblem& hopper, HopperPlan& plan);
 
 int64_t scratch_bytes(const HopperPlan& plan, const Partials& partials);

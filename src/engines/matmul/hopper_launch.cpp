@@ -8,7 +8,7 @@ namespace {
 
 /// Where the parts of the scratch memory begin. Repacked factors come first.
 struct ScratchLayout {
-  int64_t split_sums, split_flags, partials, end;
+  int64_t split_sums, split_flags, ticket_counter, partials, end;
 };
 
 ScratchLayout layout_of(const HopperPlan& plan, const Partials& partials) {
@@ -16,14 +16,15 @@ ScratchLayout layout_of(const HopperPlan& plan, const Partials& partials) {
   ScratchLayout layout{.split_sums = plan.factors->scratch_bytes};
   layout.split_flags = layout.split_sums + blocks * bytes_of(Dtype::kFloat32, plan.shape.rows * plan.shape.sum_columns);
   const int64_t flag_bytes = blocks * plan.shape.tile_warps() * bytes_of(Dtype::kInt32, kFlagWords);
-  layout.partials = std::max(layout.split_flags + flag_bytes, partials.finishing_bytes());
+  layout.ticket_counter = layout.split_flags + flag_bytes;
+  layout.partials = std::max(layout.ticket_counter + (plan.draws_tickets ? 16 : 0), partials.finishing_bytes());
   layout.end = layout.partials + partials.bytes();
   return layout;
 }
 
 KernelSource source_of(const HopperProblem& hopper, const HopperPlan& plan, const Partials& partials) {
   constexpr std::string_view kSummations[] = {"Direct", "Promoted", "Scaled", "Plane"};
-  constexpr std::string_view kGathered[] = {"Neither", "A", "B"};
+
   const PackedFactors& factors = *plan.factors;
   const auto major = [](const PackedFactor& factor) {
     return factor.is_k_major ? "ptx::Major::kK" : "ptx::Major::kMN";
@@ -36,19 +37,21 @@ KernelSource source_of(const HopperProblem& hopper, const HopperPlan& plan, cons
           .type("Sum", hopper.problem.sum_dtype)
           .expression("kMajorA", major(factors.a))
           .expression("kMajorB", major(factors.b[0]))
-          .expression("kGathered", format("matmul::Gathered::k{}", kGathered[static_cast<int>(factors.gathered)]))
+          .constant("kGathers", factors.gathers())
           .constant("kPlanesA", factors.a.planes)
           .constant("kPlanesB", factors.b[0].planes)
           .constant("kProducts", static_cast<int>(factors.b.size()))
           .constant("kTileRows", plan.partition.tile_rows)
-          .constant("kTileColumns", plan.partition.tile_columns)
+          .constant("kTileColumns", plan.full_columns())
+          .constant("kWidths", plan.widths)
           .constant("kStages", plan.stages)
           .constant("kCluster", plan.shape.cluster)
           .expression("kSchedule", is_ping_pong ? "matmul::Schedule::kPingPong" : "matmul::Schedule::kCooperative")
           .expression("kGrouping", products::source_of(hopper.problem.grouping()))
           .type("Summation", format("matmul::{}Summation", kSummations[static_cast<int>(factors.summation)]))
           .constant("kMapsRows", hopper.problem.result_rows.has_value())
-          .constant("kStoreBuffers", plan.shape.store_buffers)
+          .constant("kLoadBuffers", plan.load_buffers)
+          .constant("kStoreBuffers", plan.store_buffers)
           .constant("kUnrollsEpilogue", !hopper.epilogue.is_long())
           .constant("kBlockColumns", hopper.step.block.size)
           .type("Partials", partials.source())
@@ -57,15 +60,40 @@ KernelSource source_of(const HopperProblem& hopper, const HopperPlan& plan, cons
                        "matmul::HopperMatmul<Config, Body>");
 }
 
-void bind_factor(Binder& binder, FactorMap& params, const PackedFactor& factor, TensorMapSpec spec) {
-  std::ranges::copy(factor.batch_steps().axes, params.batch_axes);
-  binder.bind(params.map, std::move(spec));
+void bind_scales(Binder& binder, ScaleParams& params, const Factor::Scales& scales) {
+  const BatchSteps steps = batch_steps_of(scales.view);
+  params.block_lines = Divisor::of(static_cast<int>(scales.block_rows));
+  std::copy(scales.view.strides.end() - 2, scales.view.strides.end(), params.strides);
+  std::ranges::copy(steps.axes, params.batch_axes);
+  std::ranges::copy(steps.strides, params.batch_strides);
+  binder.bind(params.data, scales.view.address(), sizeof(float));
 }
 
-void bind_scales(Binder& binder, ScaleParams& params, const Factor& factor) {
-  if (!factor.scales) return;
-  params.block_lines = Divisor::of(static_cast<int>(factor.scales->block_rows));
-  binder.bind(params.scales, factor.scales->view, std::nullopt);
+void bind_factors(Binder& binder, HopperParams& params, const Problem& problem, const HopperPlan& plan) {
+  const PackedFactors& factors = *plan.factors;
+  const Partition& partition = plan.partition;
+  const auto bind_maps = [&](size_t position, const PackedFactor& factor, int lines, int sharers) {
+    SideParams& side = params.sides[std::min<size_t>(position, 1)];
+    side.lines = lines;
+    std::ranges::copy(factor.batch_steps().axes, params.factor_batch_axes[position]);
+    binder.bind(params.factor_maps[position][0], tensor_map_of(factor, problem.grouping(), lines, sharers));
+    const int extent = static_cast<int>(factor.view.dims.end()[-2]);
+    if (!factor.is_k_major || sharers > 1 || extent % lines == 0 || (position == 0 && problem.groups)) return;
+    side.edge_lines = extent % lines;
+    side.first_edge_line = extent - side.edge_lines;
+    binder.bind(params.factor_maps[position][1], tensor_map_of(factor, problem.grouping(), side.edge_lines, 1));
+  };
+  if (factors.gathers()) {
+    bind_gather(binder, params.gather, problem.a);
+  } else {
+    bind_maps(0, factors.a, partition.tile_rows, partition.cluster_columns);
+  }
+  for (size_t i = 0; i < factors.b.size(); ++i)
+    bind_maps(1 + i, factors.b[i], partition.tile_columns, partition.cluster_rows);
+  if (factors.summation == Summation::kScaled) {
+    bind_scales(binder, params.scales[0], *problem.a.scales);
+    bind_scales(binder, params.scales[1], *problem.b[0].scales);
+  }
 }
 
 Launch launch_of(const HopperProblem& hopper, const HopperPlan& plan, const Partials& partials, ScratchLayout scratch) {
@@ -81,26 +109,14 @@ Launch launch_of(const HopperProblem& hopper, const HopperPlan& plan, const Part
 
   HopperParams params{};
   Binder binder(launch.arguments, &params);
-  const PackedFactors& factors = *plan.factors;
-  if (factors.gathered != Gathered::kNeither) {
-    bind_gather(binder, params.gather, factors.gathered == Gathered::kA ? problem.a : problem.b[0]);
-  }
-  if (factors.gathered != Gathered::kA) {
-    bind_factor(binder, params.a, factors.a,
-                tensor_map_of(factors.a, problem.grouping(), partition.tile_rows, partition.cluster_columns));
-  }
-  for (size_t i = 0; i < factors.b.size() && factors.gathered != Gathered::kB; ++i) {
-    bind_factor(binder, params.b[i], factors.b[i],
-                tensor_map_of(factors.b[i], problem.grouping(), partition.tile_columns, partition.cluster_rows));
-  }
-  bind_scales(binder, params.a_scales, problem.a);
-  bind_scales(binder, params.b_scales, problem.b[0]);
+  bind_factors(binder, params, problem, plan);
   binder.bind(params.schedule, problem, partition, hopper.target);
   binder.bind(params.result, problem);
   if (partition.split_tiles > 0) {
     binder.bind(params.split.sums, {kScratch, scratch.split_sums}, 16);
     binder.bind(params.split.flags, {kScratch, scratch.split_flags}, sizeof(uint32_t));
   }
+  if (plan.draws_tickets) binder.bind(params.ticket_counter, {kScratch, scratch.ticket_counter}, sizeof(int32_t));
   partials.bind(binder, params, scratch.partials);
   hopper.epilogue.bind(binder, params);
 
@@ -117,6 +133,7 @@ int64_t scratch_bytes(const HopperPlan& plan, const Partials& partials) { return
 std::vector<Action> hopper_actions(const HopperProblem& hopper, const HopperPlan& plan, const Partials& partials) {
   const ScratchLayout scratch = layout_of(plan, partials);
   std::vector<Action> actions = partials.preparing_actions(scratch.partials);
+  if (plan.draws_tickets) actions.emplace_back(Fill{{kScratch, scratch.ticket_counter}, 1, 0});
   std::ranges::move(repack_actions(*plan.factors), std::back_inserter(actions));
   actions.emplace_back(KernelCall{source_of(hopper, plan, partials), launch_of(hopper, plan, partials, scratch)});
   std::ranges::move(partials.finishing_actions(scratch.partials), std::back_inserter(actions));

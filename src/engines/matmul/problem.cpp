@@ -33,8 +33,6 @@ int64_t band_rows(const Problem& problem, const Partition& partition, const Targ
   return ceil_div(row_tiles, ceil_div(row_tiles, tallest));
 }
 
-Divisor divisor(int64_t value) { return Divisor::of(static_cast<int>(value)); }
-
 }  // namespace
 
 Grouping Problem::grouping() const {
@@ -43,7 +41,7 @@ Grouping Problem::grouping() const {
 }
 
 bool Problem::is_addressable() const {
-  const Partition finest{.tile_rows = 32, .tile_columns = 32};
+  const Partition finest{.tile_rows = 32, .tile_columns = kWidthStep};
   return std::max({rows(), columns(), depth(), body.dims.end()[-2], finest.tiles(*this)}) <= kLargestPosition;
 }
 
@@ -135,6 +133,7 @@ void Binder::bind(ScheduleParams& params, const Problem& problem, const Partitio
   params = {.rows = static_cast<int>(problem.rows()),
             .columns = static_cast<int>(problem.columns()),
             .depth = static_cast<int>(problem.depth()),
+            .tile_columns = partition.tile_columns,
             .cluster_rows = partition.cluster_rows,
             .cluster_columns = partition.cluster_columns,
             .batches = static_cast<int>(problem.batches()),

@@ -21,8 +21,6 @@ int significant_bits(Dtype dtype) {
   }
 }
 
-bool is_small_integer(Dtype dtype) { return is_integer(dtype) && bits_of(dtype) <= 8; }
-
 bool holds_exactly(Dtype to, Dtype from) {
   if (to == from || to == widened(from)) return true;
   const bool is_wide_float = is_floating(to) && bits_of(to) >= 16;
@@ -40,12 +38,30 @@ Value unwidened(Value value) {
   return source.dims() == value.dims() && holds_exactly(value.dtype(), source.dtype()) ? source : value;
 }
 
-/// Data times scales, as in MXFP8 and NVFP4, often has so few bits that it can go to the tensor cores as it is.
+bool is_fp32_product(Value value) {
+  const Term& term = (*value.builder)[value].term;
+  return term.kind == Term::Kind::kApply && term.function == Function::kMul && term.dtype == Dtype::kFloat32;
+}
+
 bool fits_bfloat16(Value value) {
-  const Term term = (*value.builder)[value].term;
-  if (term.kind != Term::Kind::kApply || term.function != Function::kMul || term.dtype != Dtype::kFloat32) return false;
-  const auto bits = [&](int position) { return significant_bits(unwidened(argument_of(value, position)).dtype()); };
-  return bits(0) + bits(1) <= significant_bits(Dtype::kBFloat16);
+  return is_fp32_product(value) &&
+         product_fits_bfloat16(unwidened(argument_of(value, 0)).dtype(), unwidened(argument_of(value, 1)).dtype());
+}
+
+/// If `factor` is narrow data times a scale that is the same all along the depth, leaves it the data and returns the
+/// scale, which can as well be applied to the sums. `depth_from_end` is 1 or 2.
+Value take_out_scale(Value& factor, int depth_from_end) {
+  if (!is_fp32_product(factor)) return {};
+  for (const int position : {0, 1}) {
+    const Value data = unwidened(argument_of(factor, position));
+    const Value scale = argument_of(factor, 1 - position);
+    const Dims scale_dims = padded_to_rank(scale.dims(), rank_of(factor.dims()));
+    if (bits_of(data.dtype()) <= 16 && data.dims() == factor.dims() && scale_dims.end()[-depth_from_end] == 1) {
+      factor = data;
+      return scale;
+    }
+  }
+  return {};
 }
 
 Dims batch_dims_of(const Dims& dims) { return {dims.begin(), dims.end() - 2}; }
@@ -66,7 +82,18 @@ View transposed(View view) {
 Factor Factor::transposed() const {
   Factor result{treadle::transposed(view), selection};
   if (selection) result.selection->axis = 1 - selection->axis;
-  if (scales) result.scales = {treadle::transposed(scales->view), scales->block_columns, scales->block_rows};
+  if (scales)
+    result.scales = {treadle::transposed(scales->view), scales->block_columns, scales->block_rows, scales->result};
+  return result;
+}
+
+Factor Factor::broadcast_to(const Dims& batch) const {
+  Factor result = *this;
+  const auto stretch = [&](View& matrices) {
+    matrices = matrices.broadcast_to(matrix_dims(batch, matrices.dims.end()[-2], matrices.dims.back()));
+  };
+  stretch(result.view);
+  if (scales) stretch(result.scales->view);
   return result;
 }
 
@@ -93,6 +120,10 @@ bool Matmul::shares_work_with(const Anchor& other) const {
          result_rows == product->result_rows && (a == product->a || b == product->b);
 }
 
+bool product_fits_bfloat16(Dtype a, Dtype b) {
+  return significant_bits(a) + significant_bits(b) <= significant_bits(Dtype::kBFloat16);
+}
+
 Dtype sum_dtype_of(Dtype compute, Value a, Value b) {
   if (compute == Dtype::kBool) return Dtype::kInt32;
   if (is_complex(compute) || !(is_complex(a.dtype()) || is_complex(b.dtype()))) return compute;
@@ -110,27 +141,41 @@ Factor factor_of(Value value, Dtype accumulate) {
 
 Value matmul(Value a, Value b, Dtype accumulate) {
   accumulate = sum_dtype_of(accumulate, a, b);
-  const Dims batch = *broadcast_dims(batch_dims_of(a.dims()), batch_dims_of(b.dims()));
-  auto product = std::make_shared<Matmul>();
-  product->a = factor_of(a, accumulate);
-  product->b = factor_of(b, accumulate);
-  product->sum_dtype = accumulate;
-  for (Factor* factor : {&product->a, &product->b}) {
-    factor->view = factor->view.broadcast_to(matrix_dims(batch, factor->extent(0), factor->extent(1)));
+  const bool moves_scales = accumulate == Dtype::kFloat32 && a.dims().back() > 1;
+  const Value scales[] = {moves_scales ? take_out_scale(a, 1) : Value{}, moves_scales ? take_out_scale(b, 2) : Value{}};
+  const Factor left = factor_of(a, accumulate);
+  Value result = matmul(*a.builder, left, factor_of(b, accumulate), accumulate);
+  for (const Value scale : scales) {
+    if (scale) result = result * scale;
   }
-  const Dims dims = matrix_dims(batch, product->rows(), product->columns());
-  return a.builder->anchor(std::move(product), dims, accumulate);
+  return result;
+}
+
+Value matmul(Builder& builder, const Factor& a, const Factor& b, Dtype accumulate) {
+  const Dims batch = *broadcast_dims(batch_dims_of(a.view.dims), batch_dims_of(b.view.dims));
+  auto product = std::make_shared<Matmul>();
+  product->a = a.broadcast_to(batch);
+  product->b = b.broadcast_to(batch);
+  product->sum_dtype = accumulate;
+  return builder.anchor(std::move(product), matrix_dims(batch, a.extent(0), b.extent(1)), accumulate);
 }
 
 Value grouped_matmul(Builder& builder, Matmul product, std::optional<int64_t> result_rows) {
   const int64_t batches = product.has_groups(Groups::Axis::kDepth) ? product.groups->count : 1;
-  product.a.view = product.a.view.broadcast_to({batches, product.rows(), product.depth()});
-  product.b.view =
-      product.b.view.broadcast_to({std::max(batches, product.b.view.dims[0]), product.depth(), product.columns()});
+  product.a = product.a.broadcast_to({batches});
+  product.b = product.b.broadcast_to({std::max(batches, product.b.view.dims[0])});
   const Dims dims{batches, result_rows.value_or(product.rows()), product.columns()};
   const Dtype dtype = product.sum_dtype;
   if (product.rows() == 0) return broadcast(builder.constant(0, dtype), dims);
   return builder.anchor(std::make_shared<Matmul>(std::move(product)), dims, dtype);
+}
+
+Value read_back(Value result, const Dims& dims) {
+  Builder& builder = *result.builder;
+  const View memory = builder.allocate(result.dtype(), result.dims(), row_major_strides(result.dims()));
+  builder.store(result, memory);
+  builder.seal(memory.buffer);
+  return builder.load(*memory.reshape(dims));
 }
 
 Factor select_rows(Factor factor, const View& indices) {

@@ -18,10 +18,11 @@ struct Factor {
     bool operator==(const Selection&) const = default;
   };
 
-  /// A factor in fp32 for each block of the matrix.
+  /// A multiplier for each block of the matrix.
   struct Scales {
     View view;  ///< Has the factor's batch dims.
     int64_t block_rows, block_columns;
+    Dtype result;  ///< Scaled values may be rounded to this.
 
     bool operator==(const Scales&) const = default;
   };
@@ -33,7 +34,10 @@ struct Factor {
 
   int64_t extent(int axis) const { return view.dims.end()[axis - 2]; }
   int64_t stride(int axis) const { return view.strides.end()[axis - 2]; }
+  /// Of the values that enter the product.
+  Dtype dtype() const { return scales ? scales->result : view.dtype; }
   Factor transposed() const;
+  Factor broadcast_to(const Dims& batch) const;
   bool operator==(const Factor&) const = default;
 };
 
@@ -71,6 +75,11 @@ struct Matmul : Anchor {
   bool shares_work_with(const Anchor& other) const override;
 };
 
+constexpr bool is_small_integer(Dtype dtype) { return is_integer(dtype) && bits_of(dtype) <= 8; }
+
+/// Data times scales, as in MXFP8 and NVFP4, often has so few bits that tensor cores can take it as it is.
+bool product_fits_bfloat16(Dtype a, Dtype b);
+
 /// The type of the sums of a product that is computed in `compute`. A real one names only the precision of complex
 /// sums.
 Dtype sum_dtype_of(Dtype compute, Value a, Value b);
@@ -80,10 +89,15 @@ Factor factor_of(Value value, Dtype accumulate);
 
 /// a [..., M, K] times b [..., K, N], of any types. Batch axes broadcast. The result has the widened type `accumulate`.
 Value matmul(Value a, Value b, Dtype accumulate);
+Value matmul(Builder& builder, const Factor& a, const Factor& b, Dtype accumulate);
 
 /// The result of a product that is grouped by rows, [1, rows, N], or by depth, [groups, M, N]. Its factors have three
 /// axes. `result_rows` is the result's extent if the product maps its rows.
 Value grouped_matmul(Builder& builder, Matmul product, std::optional<int64_t> result_rows = std::nullopt);
+
+/// A grouped product's result, read back from memory as `dims`. Work on that covers the rows that the product skipped,
+/// which it would not if it were fused into the epilogue.
+Value read_back(Value result, const Dims& dims);
 
 /// Row i of the result is row indices[i] of the factor.
 Factor select_rows(Factor factor, const View& indices);

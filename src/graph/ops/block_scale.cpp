@@ -1,4 +1,6 @@
 // Quantisation with one scale for each block of elements.
+#include "graph/ops/block_scale.h"
+
 #include <algorithm>
 #include <cmath>
 
@@ -153,7 +155,36 @@ void infer_dequantize(Inference& op) {
   op.shape_like("Y", "X");
 }
 
+bool is_dequantized(Lowering& op, std::string_view port) {
+  const std::optional<Lowering> source = op.producer(port);
+  if (!source || source->node().op->name != "block_scale_dequantize") return false;
+  const Dims sizes = block_sizes(*source);
+  const auto is_float = [](Dtype dtype) { return widened(dtype) == Dtype::kFloat32; };
+  const Dtype data = source->tensor("X").dtype, result = op.tensor(port).dtype;
+  return source->compute_dtype() == Dtype::kFloat32 && (is_float(data) || is_small_integer(data)) &&
+         is_float(source->tensor("scale").dtype) && is_float(result) && bits_of(result) >= 16 &&
+         volume(sizes, all_axes(sizes.size() - 2)) == 1;
+}
+
 }  // namespace
+
+bool has_dequantized_factor(Lowering& op, std::string_view a, std::string_view b) {
+  return (is_dequantized(op, a) || is_dequantized(op, b)) &&
+         sum_dtype_of(op.compute_dtype(), op.raw(a), op.raw(b)) == Dtype::kFloat32;
+}
+
+Factor scaled_factor(Lowering& op, std::string_view port) {
+  if (!is_dequantized(op, port)) return factor_of(op.raw(port), Dtype::kFloat32);
+  Lowering source = *op.producer(port);
+  const Dims sizes = block_sizes(source), dims = source.dims("X");
+  Value scales = source.raw("scale");
+  for (int axis = 0; axis < rank_of(dims); ++axis) scales = slice(scales, axis, 0, ceil_div(dims[axis], sizes[axis]));
+  Factor factor{source.view("X")};
+  const Dtype declared = op.tensor(port).dtype;
+  const bool narrows = declared == Dtype::kFloat32 && product_fits_bfloat16(factor.view.dtype, scales.dtype());
+  factor.scales = {op.builder().stored(scales), sizes.end()[-2], sizes.back(), narrows ? Dtype::kBFloat16 : declared};
+  return factor;
+}
 
 extern const OpDef kBlockScaleQuantize{
     .name = "block_scale_quantize",

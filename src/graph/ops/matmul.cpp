@@ -2,6 +2,7 @@
 
 #include "graph/inference.h"
 #include "graph/lowering.h"
+#include "graph/ops/block_scale.h"
 
 namespace treadle {
 namespace {
@@ -36,6 +37,19 @@ Value limited(Lowering& op, std::string_view port, Value value, int from_end, Ar
   return select(op.builder().coordinate(dims, rank_of(dims) - from_end) < op.raw(port), value, outside);
 }
 
+void finish(Lowering& op, Value c) {
+  if (op.has("M_override")) c = limited(op, "M_override", c, 2, op.number(op.get_or("padding", 0.0)));
+  if (op.has("N_override")) c = limited(op, "N_override", c, 1, op.number(op.get_or("padding", 0.0)));
+  op.out("C", c);
+}
+
+bool specialize(Lowering& op) {
+  if (op.has("K_override") || !has_dequantized_factor(op, "A", "B")) return false;
+  const Factor a = scaled_factor(op, "A");
+  finish(op, matmul(op.builder(), a, scaled_factor(op, "B"), Dtype::kFloat32));
+  return true;
+}
+
 void decompose(Lowering& op) {
   Value a = op.raw("A");
   Value b = op.raw("B");
@@ -43,10 +57,7 @@ void decompose(Lowering& op) {
     a = cast(limited(op, "K_override", a, 1, 0.0), a.dtype());
     b = cast(limited(op, "K_override", b, 2, 0.0), b.dtype());
   }
-  Value c = matmul(a, b, op.compute_dtype());
-  if (op.has("M_override")) c = limited(op, "M_override", c, 2, op.number(op.get_or("padding", 0.0)));
-  if (op.has("N_override")) c = limited(op, "N_override", c, 1, op.number(op.get_or("padding", 0.0)));
-  op.out("C", c);
+  finish(op, matmul(a, b, op.compute_dtype()));
 }
 
 }  // namespace
@@ -68,6 +79,7 @@ extern const OpDef kMatmul{
                                   "set_k_override(K_override)"}},
     .infer = infer,
     .decompose = decompose,
+    .specialize = specialize,
 };
 
 }  // namespace treadle

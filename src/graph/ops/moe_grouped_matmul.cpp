@@ -2,6 +2,7 @@
 #include "graph/anchors/matmul.h"
 #include "graph/inference.h"
 #include "graph/lowering.h"
+#include "graph/ops/block_scale.h"
 
 namespace treadle {
 namespace {
@@ -112,23 +113,36 @@ Value combine(Lowering& op, Matmul product) {
   }
   builder.scatter(builder.constant(1, Dtype::kBool), is_filled, slots, is_routed);
 
-  const Value results = reshape(grouped_matmul(builder, std::move(product), tokens * top), {tokens, top, columns});
+  const Value results = read_back(grouped_matmul(builder, std::move(product), tokens * top), {tokens, top, columns});
   const Value weighted = results * reshape(op.in("TopKScores"), {tokens, top, 1});
   return reshape(sum(select(builder.load(is_filled), weighted, 0), axis_bit(1)), {1, tokens, columns});
 }
 
-void decompose_forward(Lowering& op) {
+void lower_forward(Lowering& op, Matmul product) {
   const Mode mode = mode_of(op);
-  Matmul product;
-  product.sum_dtype = sum_dtype_of(op.compute_dtype(), op.raw("Token"), op.raw("Weight"));
-  product.a = factor_of(op.raw("Token"), product.sum_dtype);
-  product.b = factor_of(op.raw("Weight"), product.sum_dtype);
   product.groups = {Groups::Axis::kRows, flat_view(op.raw("FirstTokenOffset")), group_count(op, op.dims("Weight")[0])};
   if (mode == Mode::COMBINE) return op.out("Output", combine(op, std::move(product)));
   const int64_t rows = op.dims("Output")[1];
   if (mode == Mode::GATHER) product.a = select_rows(product.a, flat_view(op.raw("TokenIndex")));
   if (mode == Mode::SCATTER) product.result_rows = flat_view(slots_of_rows(op, rows));
   op.out("Output", grouped_matmul(op.builder(), std::move(product), rows));
+}
+
+void decompose_forward(Lowering& op) {
+  Matmul product;
+  product.sum_dtype = sum_dtype_of(op.compute_dtype(), op.raw("Token"), op.raw("Weight"));
+  product.a = factor_of(op.raw("Token"), product.sum_dtype);
+  product.b = factor_of(op.raw("Weight"), product.sum_dtype);
+  lower_forward(op, std::move(product));
+}
+
+bool specialize_forward(Lowering& op) {
+  if (!has_dequantized_factor(op, "Token", "Weight")) return false;
+  Matmul product;
+  product.a = scaled_factor(op, "Token");
+  product.b = scaled_factor(op, "Weight");
+  lower_forward(op, std::move(product));
+  return true;
 }
 
 void infer_backward(Inference& op) {
@@ -178,6 +192,7 @@ extern const OpDef kMoeGroupedMatmul{
                   .cpp_setters = {"set_mode(mode)", "set_top_k(top_k)"}},
     .infer = infer_forward,
     .decompose = decompose_forward,
+    .specialize = specialize_forward,
 };
 
 extern const OpDef kMoeGroupedMatmulBackward{

@@ -82,7 +82,7 @@ class Layer : public Sizes {
     Matmul to_slots = product(std::move(rows), std::move(matrices), Groups::Axis::kRows);
     to_slots.result_rows = routing_->slots;
     const Value slots =
-        reshape(cast(grouped_matmul(builder_, std::move(to_slots)), dtype_), {tokens, top, model_width});
+        read_back(cast(grouped_matmul(builder_, std::move(to_slots)), dtype_), {tokens, top, model_width});
     const Value sums = sum(select(reshape(is_routed(), {tokens, top, 1}), slots, 0), axis_bit(1));
     op_.out(port, reshape(cast(sums, op_.tensor(port).dtype), {tokens, model_width}));
   }

@@ -1,0 +1,172 @@
+"""Dense products and mixture-of-experts."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from ..frame import Case, Provider, compiled, eager, graphs, randn, workload
+from ..timing import DEVICE
+
+FP8 = torch.float8_e4m3fn
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp8": FP8, "fp32": torch.float32, "tf32": torch.float32}
+TOLERANCES = {"fp32": 1e-5, "tf32": 1e-3}
+FUSIONS = ("", "bias+gelu", "bias+residual", "swiglu", "amax")
+
+
+def swiglu(projection: Any) -> Any:
+    gate, value = projection.chunk(2, dim=-1)
+    return functional.silu(gate) * value
+
+
+@workload(
+    standard=[
+        *({"m": side, "n": side, "k": side} for side in (4096, 8192, 1024)),
+        {"m": 16, "n": 14336, "k": 4096},
+        {"m": 256, "n": 4096, "k": 14336},
+        {"m": 4096, "n": 50257, "k": 768},
+        {"m": 4097, "n": 4099, "k": 4103},
+        {"m": 16384, "n": 3072, "k": 768, "fusion": "bias+gelu"},
+        {"m": 16384, "n": 768, "k": 768, "fusion": "bias+residual"},
+        {"m": 8192, "n": 14336, "k": 4096, "fusion": "swiglu"},
+        {"m": 16384, "n": 2816, "k": 1024, "fusion": "swiglu"},
+        {"m": 8192, "n": 8192, "k": 8192, "dtype": "fp8"},
+        {"m": 8192, "n": 4096, "k": 4096, "dtype": "fp8", "fusion": "amax"},
+        *({"m": 4096, "n": 4096, "k": 4096, "dtype": dtype} for dtype in ("fp32", "tf32")),
+    ],
+    host_sizes=lambda length: {"m": length, "n": 256, "k": 256, "fusion": "bias+gelu"},
+)
+def matmul(m: int, n: int, k: int, fusion: str = "", dtype: str = "bf16") -> Case:
+    """x [m, k] times w [n, k] transposed. With "amax", the result is scaled to fp8 and its largest magnitude kept."""
+    if fusion not in FUSIONS or dtype not in DTYPES:
+        raise ValueError(f"fusion must be one of {FUSIONS}, and dtype one of {tuple(DTYPES)}")
+    torch.backends.cuda.matmul.allow_tf32 = dtype == "tf32"
+    result_type = torch.bfloat16 if dtype == "fp8" else DTYPES[dtype]
+    x, w = randn(m, k, dtype=DTYPES[dtype]), randn(2 * n if fusion == "swiglu" else n, k, dtype=DTYPES[dtype])
+    bias, residual = randn(n, dtype=result_type), randn(m, n, dtype=result_type)
+    y = torch.empty(1, m, n, dtype=FP8 if fusion == "amax" else result_type, device=DEVICE)
+    one, scale = (torch.full((1, 1, 1), value, device=DEVICE) for value in (1.0, k**-0.5))
+
+    def body(api: Any, g: Any, bind: Callable[[Any], Any]) -> dict[Any, Any]:
+        a = bind(x[None])
+        c = g.matmul(a, bind(w[None, :n].mT))
+        if fusion == "swiglu":
+            c = g.mul(g.swish(c), g.matmul(a, bind(w[None, n:].mT)))
+        elif fusion == "amax":
+            c = g.mul(c, bind(one))
+            return {g.mul(c, bind(scale)): y, g.reduction(c, mode=api.reduction_mode.AMAX): one.clone()}
+        elif fusion:
+            c = g.bias(c, bind(bias.view(1, 1, n)))
+            c = g.gelu_approx_tanh(c) if fusion == "bias+gelu" else g.add(c, bind(residual[None]))
+        return {c: y}
+
+    def finish(c: Any) -> Any:
+        if fusion == "amax":
+            return (c * scale[0]).to(FP8), c.abs().amax()
+        if fusion == "bias+gelu":
+            return functional.gelu(c + bias, approximate="tanh")
+        return swiglu(c) if fusion == "swiglu" else c + bias + residual if fusion else c
+
+    def product() -> Any:
+        return (
+            torch._scaled_mm(x, w.T, one[0, 0, 0], one[0, 0, 0], out_dtype=result_type) if dtype == "fp8" else x @ w.T
+        )
+
+    providers = graphs(body)
+    if dtype == "fp32":  # The original computes these in TF32.
+        providers = {"treadle": providers["treadle"]}
+    if fusion == "bias+gelu":
+        providers["cublas"] = eager(lambda: torch._addmm_activation(bias, x, w.T, use_gelu=True))
+    elif fusion:
+        providers["torch.compile"] = compiled(lambda: finish(product()))
+    else:
+        providers["cublas"] = eager(product)
+    return Case(
+        providers,
+        reference=lambda: finish(x.double() @ w.double().T),
+        tolerance=0.13 if fusion == "amax" else TOLERANCES.get(dtype, 1e-2),  # One step of e4m3.
+        flops=2 * m * len(w) * k,
+        bytes=x.nbytes + w.nbytes + y.nbytes,
+    )
+
+
+class Experts:
+    """A layer whose experts are unevenly popular."""
+
+    def __init__(self, tokens: int, experts: int, top: int, d: int, n: int) -> None:
+        scores = randn(tokens, experts, dtype=torch.float32) + 0.3 * randn(experts, dtype=torch.float32)
+        self.ids, self.weights = scores.topk(top).indices, randn(tokens, top)
+        self.order = self.ids.flatten().argsort(stable=True)
+        self.inverse = self.order.argsort()
+        self.ends = self.ids.flatten().bincount(minlength=experts).cumsum(0).int()
+        self.x, self.up, self.down = randn(tokens, d), randn(experts, 2 * n, d) / d**0.5, randn(experts, d, n) / n**0.5
+        self.top = top
+
+    def grouped(self, rows: Any, matrices: Any) -> Any:
+        return torch._grouped_mm(rows, matrices.mT, self.ends)
+
+    def one_at_a_time(self, rows: Any, matrices: Any) -> Any:
+        groups = rows.tensor_split(self.ends[:-1].tolist())
+        return torch.cat([group @ matrix.T for group, matrix in zip(groups, matrices.unbind(), strict=True)])
+
+    def layer(self, multiply: Callable[[Any, Any], Any], x: Any, up: Any, down: Any) -> Any:
+        y = multiply(swiglu(multiply(x[self.order // self.top], up)), down)
+        return (y[self.inverse].view(*self.ids.shape, -1) * self.weights[..., None]).sum(1)
+
+
+LAYER = {"tokens": 8192, "experts": 128, "top": 8, "d": 2048, "n": 768}
+
+
+@workload(standard=[LAYER])
+def moe_matmul(tokens: int, experts: int, top: int, d: int, n: int) -> Case:
+    """The up-projection of rows that are already sorted."""
+    layer = Experts(tokens, experts, top, d, n)
+    rows, first_rows = layer.x[layer.order // top], functional.pad(layer.ends[:-1], (1, 0)).view(experts, 1, 1)
+
+    def body(api: Any, g: Any, bind: Callable[[Any], Any]) -> dict[Any, Any]:
+        out = g.moe_grouped_matmul(bind(rows[None]), bind(layer.up.mT), bind(first_rows))
+        return {out: randn(1, len(rows), 2 * n)}
+
+    return Case(
+        graphs(body) | {"torch": eager(layer.grouped, rows, layer.up)},
+        reference=lambda: layer.one_at_a_time(rows.float(), layer.up.float()),
+        tolerance=1e-2,
+        flops=4 * len(rows) * d * n,
+        bytes=layer.up.nbytes,
+    )
+
+
+def gradients(function: Callable[..., Any], inputs: tuple[Any, ...], of_result: Any) -> Provider:
+    def make() -> Callable[[], Any]:
+        leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+        result = function(*leaves)
+        return lambda: torch.autograd.grad(result, leaves, of_result.to(result.dtype), retain_graph=True)
+
+    return make
+
+
+@workload(standard=[LAYER, LAYER | {"backward": 1}, LAYER | {"tokens": 64}])
+def moe_mlp(tokens: int, experts: int, top: int, d: int, n: int, backward: int = 0) -> Case:
+    """The whole layer. Only treadle's time includes sorting the tokens."""
+    import treadle.torch
+
+    layer = Experts(tokens, experts, top, d, n)
+    inputs, dy = (layer.x, layer.up, layer.down), randn(tokens, d)
+
+    def provider(function: Callable[..., Any], inputs: tuple[Any, ...]) -> Provider:
+        return gradients(function, inputs, dy) if backward else eager(function, *inputs)
+
+    calls = {
+        "treadle": lambda *leaves: treadle.torch.moe_mlp(*leaves, layer.ids, layer.weights),
+        "torch.compile": torch.compile(lambda *leaves: layer.layer(layer.grouped, *leaves), dynamic=False),
+    }
+    return Case(
+        {name: provider(call, inputs) for name, call in calls.items()},
+        reference=lambda: provider(
+            lambda *leaves: layer.layer(layer.one_at_a_time, *leaves), tuple(t.float() for t in inputs)
+        )()(),
+        tolerance=2e-2,
+        flops=(12 if backward else 6) * tokens * top * d * n,
+        bytes=(2 if backward else 1) * (layer.up.nbytes + layer.down.nbytes),
+    )
