@@ -117,7 +117,8 @@ class Problem:
         def modify(scores: Any) -> Any:
             scores = SOFT_CAP * torch.tanh(scores / SOFT_CAP) if self.feature == "softcap" else scores
             scores = scores + self.select(self.bias) if self.feature == "bias" else scores
-            scores = scores.masked_fill(band(*scores.shape[1:], self.window), -torch.inf) if self.causal else scores
+            if self.causal:
+                scores = scores.masked_fill(band(scores.shape[1], scores.shape[2], self.window), -torch.inf)
             sink = self.select(self.sink).expand(-1, scores.shape[1], 1)
             return torch.cat([scores, sink], 2) if self.feature == "sink" else scores
 

@@ -158,7 +158,7 @@ def moe_mlp(tokens: int, experts: int, top: int, d: int, n: int, backward: int =
         return gradients(function, inputs, dy) if backward else eager(function, *inputs)
 
     calls = {
-        "treadle": lambda *leaves: treadle.torch.moe_mlp(*leaves, layer.ids, layer.weights),
+        "treadle": lambda x, up, down: treadle.torch.moe_mlp(x, up, down, layer.ids, layer.weights),
         "torch.compile": torch.compile(lambda *leaves: layer.layer(layer.grouped, *leaves), dynamic=False),
     }
     return Case(
