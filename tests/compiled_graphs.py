@@ -70,6 +70,7 @@ def qkv(g, queries, size, dtype=None):
     d64=(4096, 64, False),
     d128=(4096, 128, False),
     causal=(4096, 128, True),
+    d256=(4096, 256, True),
     decode=(1, 128, False),
 )
 def attention(g, queries, size, is_causal):

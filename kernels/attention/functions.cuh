@@ -27,7 +27,7 @@ struct WithFunctions {
 enum class ScoreAccess {
   kUniform,   ///< The same for all the scores of a batch entry.
   kKeyPairs,  ///< Points 2i and 2i + 1 are an aligned pair in memory.
-  kEarly,     ///< The same, of a 16-bit type. The kernel reads it itself, in good time. At most one operand is.
+  kEarly,     ///< Rows of whole aligned vectors of a 16-bit type, which the kernel fetches itself. At most one operand.
 };
 
 template <class T, class Points>

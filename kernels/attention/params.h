@@ -51,6 +51,7 @@ struct ForwardProblem : Problem {
 struct BackwardProblem : Problem {
   Tokens o, d_o, stats;
   Tokens d_q, d_k, d_v, d_score, d_sink;
+  float* score_gradient_amax;
 };
 
 struct RepackProblem {

@@ -66,6 +66,13 @@ TREADLE_DEVICE float sink_of(const Problem& p, int head) {
   return load_element<float>(p.sink.data, head * p.sink.head_stride);
 }
 
+/// Raises `amax`, if there is one, to the warp's largest `magnitude`.
+TREADLE_DEVICE void publish_amax(float* amax, float magnitude) {
+  if (!amax) return;
+  const int32_t largest = ptx::redux_max(bit_cast<int32_t>(magnitude));
+  if (ptx::lane_index() == 0) ptx::atomic_max(reinterpret_cast<int32_t*>(amax), largest);
+}
+
 /// Whether the block mask keeps the square that holds this score.
 TREADLE_DEVICE bool keeps_block(const ForwardProblem& p, int batch, int head, int query, int key) {
   const Tokens& mask = p.block_mask;

@@ -57,13 +57,8 @@ struct Extremes {
 
   /// The whole warp calls this.
   TREADLE_DEVICE void publish(const ForwardProblem& p) const {
-    const auto publish_one = [](float* amax, float value) {
-      if (!amax) return;
-      const int32_t largest = ptx::redux_max(bit_cast<int32_t>(value));
-      if (ptx::lane_index() == 0) ptx::atomic_max(reinterpret_cast<int32_t*>(amax), largest);
-    };
-    publish_one(p.probability_amax, probability);
-    publish_one(p.output_amax, output);
+    publish_amax(p.probability_amax, probability);
+    publish_amax(p.output_amax, output);
   }
 };
 

@@ -53,6 +53,8 @@ void Lowering::out_in_pieces(std::string_view port, int axis,
   }
 }
 
+View Lowering::reordered(std::string_view port) { return values_.memory(id(port)); }
+
 View Lowering::destination(std::string_view port) {
   if (is_tiled(tensor(port)))
     fail(Status::GRAPH_NOT_SUPPORTED, "{} is reordered as F8_128x4, which this output cannot be", describe(port));

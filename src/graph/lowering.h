@@ -23,6 +23,8 @@ class Lowering : public NodeReader {
   View view(std::string_view port) { return builder_.stored(raw(port)); }
   /// The earlier node whose output is this input, for an op that looks through it.
   std::optional<Lowering> producer(std::string_view port) const;
+  /// The memory of an input whose reordering the op undoes itself.
+  View reordered(std::string_view port);
   /// The offsets of a ragged input or output.
   std::optional<View> ragged_offsets(std::string_view port);
   /// A number in the compute type that stays out of generated source.

@@ -82,7 +82,9 @@ class Data:
         self.d_o = normal(p.dtype, p.batch, p.heads, p.max_q, p.v_size)
         self.sink = normal(FP32, 1, p.heads, 1, 1) + 2
         if p.bias:
-            self.bias = normal(p.dtype, *(n if axis in p.bias else 1 for axis, n in zip("bhqk", p.score_shape)))
+            self.bias = normal(
+                p.dtype, *(n if axis in p.bias else 1 for axis, n in zip("bhqk", p.score_shape, strict=True))
+            )
         if p.block_mask:
             self.blocks = rng.random((p.batch, p.heads, -(-p.max_q // 128), -(-p.max_k // 128))) < 0.5
         self.kept = rng.random((p.batch, 1, p.max_q, p.max_k)) < 0.5 if p.dropout == "mask" else True
@@ -140,6 +142,7 @@ def reference(p, data, dtype=np.float64, backward=False):
     delta = (data.o.astype(compute) * d_o).sum(3, keepdims=True)
     d_scores = probabilities * (d_o @ v.swapaxes(2, 3) * weights - delta)
     d_products = stored(d_scores * (p.score_mod.slope(products, i, j) if p.score_mod else 1)) * compute(p.scale)
+    results["d_products"] = d_products
     results["d_q"] = stored(d_products @ k)
     results["d_k"] = stored(summed(d_products.swapaxes(2, 3) @ q, p.k_heads))
     results["d_v"] = stored(summed(stored(probabilities * weights).swapaxes(2, 3) @ d_o, p.v_heads))
@@ -152,12 +155,12 @@ def reference(p, data, dtype=np.float64, backward=False):
 
 def assert_matches(name, result, exact, plain):
     """No further from the exact result than twice the plain version is, plus a rounding step and fp32's noise."""
-    step = float(ml_dtypes.finfo(result.dtype).eps)
+    step, smallest = (float(getattr(ml_dtypes.finfo(result.dtype), name)) for name in ("eps", "smallest_normal"))
     result, is_finite = result.astype(np.float64), np.isfinite(exact)
     np.testing.assert_array_equal(result[~is_finite], exact[~is_finite], err_msg=name)
     result, exact, plain = result[is_finite], exact[is_finite], plain[is_finite]
     noise = 1e-5 * max(np.abs(exact).max(initial=0), 1)
-    allowed = 2 * np.abs(plain - exact).max(initial=0) + step * np.abs(exact) + noise
+    allowed = 2 * np.abs(plain - exact).max(initial=0) + step * np.maximum(np.abs(exact), smallest) + noise
     wrong = ~(np.abs(result - exact) <= allowed)
     assert not wrong.any(), (
         f"{name}: {wrong.sum()} of {wrong.size} are wrong, first at {np.argwhere(is_finite)[wrong.argmax()]}: "

@@ -71,9 +71,9 @@ def test_paged_decode_of_mixed_lengths(device, page, band):
 
 
 @slow
-@pytest.mark.parametrize("page", [2, 16, 128])
-def test_paged_prefill_and_decode_in_one_batch(device, page):
-    lengths = {"queries": [200, 1, 1, 37], "keys": [333, 700, 1, 37]}
+@pytest.mark.parametrize(("page", "size"), [(1, 80), (2, 80), (16, 64), (128, 128)])
+def test_paged_prefill_and_decode_in_one_batch(device, page, size):
+    lengths = {"queries": [200, 1, 1, 37], "keys": [333, 700, 1, 37], "size": size}
     check_forward(device, Problem(**lengths, heads=4, k_heads=1, right=0, bottom_right=True, page=page, ragged=True))
 
 
@@ -83,9 +83,14 @@ def test_few_queries_on_many_keys(device, queries, heads):
     check_forward(device, Problem(queries, 4000, batch=1, heads=heads, k_heads=1, size=128, right=0, bottom_right=True))
 
 
+@slow
+def test_long_sequences_with_small_heads(device):
+    check_forward(device, Problem([1100, 30], [2100, 500], heads=2, k_heads=1, right=0, bottom_right=True))
+
+
 def test_options_together(device):
     options = {"score_mod": SOFT_CAP, "bias": "hqk", "alibi": True, "dropout": 0.25, "sink": True}
-    check_forward(device, Problem([140, 33], [260, 70], heads=6, k_heads=3, left=100, right=0, dtype=FP16, **options))
+    check_forward(device, Problem([140, 33], [264, 70], heads=6, k_heads=3, left=100, right=0, dtype=FP16, **options))
 
 
 @slow
@@ -93,7 +98,8 @@ def test_options_together(device):
     "options",
     [
         {"bias": "bhqk"},
-        {"bias": "bk"},
+        {"bias": "bk", "keys": 202},
+        {"bias": "hqk", "size": 128, "left": 50},
         {"bias": "qk", "keys": 131},
         {"alibi": True, "right": 0},
         {"dropout": "mask"},

@@ -280,6 +280,132 @@ class SDPA_backward_attributes : public Attributes<SDPA_backward_attributes> {
   }
 };
 
+class SDPA_fp8_backward_attributes : public Attributes<SDPA_fp8_backward_attributes> {
+ public:
+  SDPA_fp8_backward_attributes& set_attn_scale(const TensorPtr& attn_scale) {
+    node_.set_input("ATTN_SCALE", attn_scale);
+    return *this;
+  }
+  SDPA_fp8_backward_attributes& set_attn_scale(float attn_scale) {
+    node_.set_input("ATTN_SCALE", attn_scale);
+    return *this;
+  }
+  SDPA_fp8_backward_attributes& set_bias(const TensorPtr& bias) {
+    node_.set_input("BIAS", bias);
+    return *this;
+  }
+  SDPA_fp8_backward_attributes& set_alibi_mask(bool alibi_mask) {
+    node_.set_integer("alibi_mask", alibi_mask);
+    return *this;
+  }
+  SDPA_fp8_backward_attributes& set_padding_mask(bool padding_mask) {
+    node_.set_integer("padding_mask", padding_mask);
+    return *this;
+  }
+  SDPA_fp8_backward_attributes& set_seq_len_q(const TensorPtr& seq_len_q) {
+    node_.set_input("SEQ_LEN_Q", seq_len_q);
+    return *this;
+  }
+  SDPA_fp8_backward_attributes& set_seq_len_kv(const TensorPtr& seq_len_kv) {
+    node_.set_input("SEQ_LEN_KV", seq_len_kv);
+    return *this;
+  }
+  SDPA_fp8_backward_attributes& set_cu_seq_len_q(const TensorPtr& cu_seq_len_q) {
+    node_.set_input("CU_SEQ_LEN_Q", cu_seq_len_q);
+    return *this;
+  }
+  SDPA_fp8_backward_attributes& set_cu_seq_len_kv(const TensorPtr& cu_seq_len_kv) {
+    node_.set_input("CU_SEQ_LEN_KV", cu_seq_len_kv);
+    return *this;
+  }
+  SDPA_fp8_backward_attributes& set_max_total_seq_len_q(int64_t max_total_seq_len_q) {
+    node_.set_integer("max_total_seq_len_q", max_total_seq_len_q);
+    return *this;
+  }
+  SDPA_fp8_backward_attributes& set_max_total_seq_len_kv(int64_t max_total_seq_len_kv) {
+    node_.set_integer("max_total_seq_len_kv", max_total_seq_len_kv);
+    return *this;
+  }
+  SDPA_fp8_backward_attributes& set_diagonal_alignment(DiagonalAlignment_t diagonal_alignment) {
+    node_.set_integer("diagonal_alignment", diagonal_alignment);
+    return *this;
+  }
+  SDPA_fp8_backward_attributes& set_diagonal_band_left_bound(int64_t left_bound) {
+    node_.set_integer("left_bound", left_bound);
+    return *this;
+  }
+  SDPA_fp8_backward_attributes& set_sliding_window_length(int64_t left_bound) {
+    node_.set_integer("left_bound", left_bound);
+    return *this;
+  }
+  SDPA_fp8_backward_attributes& set_diagonal_band_right_bound(int64_t right_bound) {
+    node_.set_integer("right_bound", right_bound);
+    return *this;
+  }
+  SDPA_fp8_backward_attributes& set_causal_mask(bool value) {
+    if (value) set_diagonal_alignment(DiagonalAlignment_t::TOP_LEFT).set_diagonal_band_right_bound(0);
+    return *this;
+  }
+  SDPA_fp8_backward_attributes& set_causal_mask_bottom_right(bool value) {
+    if (value) set_diagonal_alignment(DiagonalAlignment_t::BOTTOM_RIGHT).set_diagonal_band_right_bound(0);
+    return *this;
+  }
+  SDPA_fp8_backward_attributes& set_dropout(double dropout_probability, const TensorPtr& seed,
+                                            const TensorPtr& offset) {
+    node_.set_real("dropout_probability", dropout_probability);
+    node_.set_input("SEED", seed);
+    node_.set_input("OFFSET", offset);
+    return *this;
+  }
+  SDPA_fp8_backward_attributes& set_rng_dump(const TensorPtr& rng_dump) {
+    node_.set_output("RNG_DUMP", rng_dump);
+    return *this;
+  }
+  TREADLE_LAZY SDPA_fp8_backward_attributes& set_score_mod(const TensorFunction& score_mod) {
+    node_.set_callback({"SCORE_MOD",
+                        "SCORE_MOD_ARGUMENT",
+                        "attention_score",
+                        "SCORE",
+                        {"Q", "K", "V", "BIAS", "PAGE_TABLE_K", "PAGE_TABLE_V", "max_seq_len_kv"},
+                        {}},
+                       score_mod);
+    return *this;
+  }
+  SDPA_fp8_backward_attributes& set_sink_token(const TensorPtr& sink_token) {
+    node_.set_input("SINK_TOKEN", sink_token);
+    return *this;
+  }
+  SDPA_fp8_backward_attributes& set_dbias(const TensorPtr& d_bias) {
+    node_.set_output("dBias", d_bias);
+    return *this;
+  }
+  SDPA_fp8_backward_attributes& set_dropout(const TensorPtr& dropout_mask, const TensorPtr& dropout_scale,
+                                            const TensorPtr& dropout_scale_inv) {
+    node_.set_input("DROPOUT_MASK", dropout_mask);
+    node_.set_input("DROPOUT_SCALE", dropout_scale);
+    node_.set_input("DROPOUT_SCALE_INV", dropout_scale_inv);
+    return *this;
+  }
+  TREADLE_LAZY SDPA_fp8_backward_attributes& set_score_mod_bprop(const TensorFunction& score_mod_bprop) {
+    node_.set_callback({"SCORE_MOD_BPROP",
+                        "SCORE_MOD_BPROP_ARGUMENT",
+                        "attention_score",
+                        "SCORE",
+                        {"Q", "K", "V", "BIAS", "PAGE_TABLE_K", "PAGE_TABLE_V", "max_seq_len_kv"},
+                        {}},
+                       score_mod_bprop);
+    return *this;
+  }
+  SDPA_fp8_backward_attributes& set_deterministic_algorithm(bool deterministic) {
+    node_.set_integer("deterministic", deterministic);
+    return *this;
+  }
+  SDPA_fp8_backward_attributes& set_dsink_token(const TensorPtr& dsink_token) {
+    node_.set_output("DSINK_TOKEN", dsink_token);
+    return *this;
+  }
+};
+
 template <class Self>
 class AttentionOperations {
  public:
@@ -350,6 +476,86 @@ class AttentionOperations {
     attributes.record().set_input("dO", d_o);
     attributes.record().set_input("Stats", stats);
     return static_cast<Self*>(this)->add_node("sdpa_backward", attributes.record(), {{"dQ", 0}, {"dK", 1}, {"dV", 2}});
+  }
+
+  /// The gradients of sdpa_fp8, each stored times its scale. The amaxes are of real values; Amax_dP is that of the
+  /// gradient of Q * K^T. The probabilities and that gradient stay in 16 bits, so their scales are unused. Returns dQ,
+  /// dK, dV, Amax_dQ, Amax_dK, Amax_dV, Amax_dP.
+  std::array<TensorPtr, 7> sdpa_fp8_backward(
+      const TensorPtr& q, const TensorPtr& k, const TensorPtr& v, const TensorPtr& o, const TensorPtr& d_o,
+      const TensorPtr& stats, const TensorPtr& descale_q, const TensorPtr& descale_k, const TensorPtr& descale_v,
+      const TensorPtr& descale_o, const TensorPtr& descale_d_o, const TensorPtr& descale_s,
+      const TensorPtr& descale_d_p, const TensorPtr& scale_s, const TensorPtr& scale_d_q, const TensorPtr& scale_d_k,
+      const TensorPtr& scale_d_v, const TensorPtr& scale_d_p, SDPA_fp8_backward_attributes attributes) {
+    attributes.record().set_input("Q", q);
+    attributes.record().set_input("K", k);
+    attributes.record().set_input("V", v);
+    attributes.record().set_input("O", o);
+    attributes.record().set_input("dO", d_o);
+    attributes.record().set_input("Stats", stats);
+    attributes.record().set_input("DESCALE_Q", descale_q);
+    attributes.record().set_input("DESCALE_K", descale_k);
+    attributes.record().set_input("DESCALE_V", descale_v);
+    attributes.record().set_input("DESCALE_O", descale_o);
+    attributes.record().set_input("DESCALE_dO", descale_d_o);
+    attributes.record().set_input("DESCALE_S", descale_s);
+    attributes.record().set_input("DESCALE_dP", descale_d_p);
+    attributes.record().set_input("SCALE_S", scale_s);
+    attributes.record().set_input("SCALE_dQ", scale_d_q);
+    attributes.record().set_input("SCALE_dK", scale_d_k);
+    attributes.record().set_input("SCALE_dV", scale_d_v);
+    attributes.record().set_input("SCALE_dP", scale_d_p);
+    return static_cast<Self*>(this)->add_node(
+        "sdpa_fp8_backward", attributes.record(),
+        {{"dQ", 0}, {"dK", 1}, {"dV", 2}, {"Amax_dQ", 3}, {"Amax_dK", 4}, {"Amax_dV", 5}, {"Amax_dP", 6}});
+  }
+
+  /// sdpa on fp8 tensors with an E8M0 scale for each 32 values, in the F8_128x4 order: along the features of Q and K,
+  /// and along the tokens of V. Returns O, Stats, Amax_O.
+  std::array<TensorPtr, 3> sdpa_fp8(const TensorPtr& q, const TensorPtr& k, const TensorPtr& v,
+                                    const TensorPtr& scales_q, const TensorPtr& scales_k, const TensorPtr& scales_v,
+                                    SDPA_attributes attributes) {
+    attributes.record().set_input("Q", q);
+    attributes.record().set_input("K", k);
+    attributes.record().set_input("V", v);
+    attributes.record().set_input("SCALES_Q", scales_q);
+    attributes.record().set_input("SCALES_K", scales_k);
+    attributes.record().set_input("SCALES_V", scales_v);
+    return static_cast<Self*>(this)->add_node("sdpa_mxfp8", attributes.record(),
+                                              {{"O", 0}, {"Stats", 1}, {"Amax_O", 2}});
+  }
+
+  /// The gradients of sdpa_mxfp8, with Q, K and V all scaled along their features. It reads the 16-bit dO; the fp8 dO
+  /// and the _T tensors, which hold the same values quantised along the tokens, are not read. Returns dQ, dK, dV,
+  /// Amax_dQ, Amax_dK, Amax_dV.
+  std::array<TensorPtr, 6> sdpa_fp8_backward(const TensorPtr& q, const TensorPtr& q_t, const TensorPtr& k,
+                                             const TensorPtr& k_t, const TensorPtr& v, const TensorPtr& o,
+                                             const TensorPtr& d_o, const TensorPtr& d_o_fp8, const TensorPtr& d_o_t,
+                                             const TensorPtr& stats, const TensorPtr& scales_q,
+                                             const TensorPtr& scales_q_t, const TensorPtr& scales_k,
+                                             const TensorPtr& scales_k_t, const TensorPtr& scales_v,
+                                             const TensorPtr& scales_d_o, const TensorPtr& scales_d_o_t,
+                                             SDPA_fp8_backward_attributes attributes) {
+    attributes.record().set_input("Q", q);
+    attributes.record().set_input("Q_T", q_t);
+    attributes.record().set_input("K", k);
+    attributes.record().set_input("K_T", k_t);
+    attributes.record().set_input("V", v);
+    attributes.record().set_input("O", o);
+    attributes.record().set_input("dO", d_o);
+    attributes.record().set_input("dO_FP8", d_o_fp8);
+    attributes.record().set_input("dO_T", d_o_t);
+    attributes.record().set_input("Stats", stats);
+    attributes.record().set_input("SCALES_Q", scales_q);
+    attributes.record().set_input("SCALES_Q_T", scales_q_t);
+    attributes.record().set_input("SCALES_K", scales_k);
+    attributes.record().set_input("SCALES_K_T", scales_k_t);
+    attributes.record().set_input("SCALES_V", scales_v);
+    attributes.record().set_input("SCALES_dO", scales_d_o);
+    attributes.record().set_input("SCALES_dO_T", scales_d_o_t);
+    return static_cast<Self*>(this)->add_node(
+        "sdpa_mxfp8_backward", attributes.record(),
+        {{"dQ", 0}, {"dK", 1}, {"dV", 2}, {"Amax_dQ", 3}, {"Amax_dK", 4}, {"Amax_dV", 5}});
   }
 };
 

@@ -126,6 +126,13 @@ struct Backward {
         const Square inner = evaluate(params.score_gradient, points, scaled, gradients);
         gradients = make_vec<Square::kCount>([&](int i) { return probabilities[i] == 0 ? 0.0F : inner[i]; });
       }
+      if (kGradient == Gradient::kQuery && p.score_gradient_amax) {
+        float largest = 0;
+#pragma unroll
+        for (int i = 0; i < Square::kCount; ++i)
+          largest = ptx::max(largest, ptx::abs(gradients[i] * scalars.score_scale));
+        publish_amax(p.score_gradient_amax, largest);
+      }
       if constexpr (kGradient == Gradient::kQuery)
         products.add_weighted(sums, gradients, false, k, part.first_feature);
       else

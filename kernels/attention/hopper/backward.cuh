@@ -30,14 +30,14 @@ struct Backward {
 
     const int warpgroup = warpgroup_index();
     if (warpgroup == 0) {
-      ptx::shrink_registers<Config::kProducerRegisters>();
+      ptx::shrink_registers<24>();
       if (warp == 0) schedule_and_load(p, shared);
       if constexpr (Storage::kHasSenders) {
         if (warp == 1 || warp == 2) send_query_sums(p, shared, warp - 1);
       }
       if (warp == 3) write_padding(p);
     } else {
-      ptx::grow_registers<Config::kProducerRegisters == 24 ? 240 : 232>();
+      ptx::grow_registers<240>();
       BackwardConsumer<Config>(params, shared, warpgroup - 1).run();
     }
   }

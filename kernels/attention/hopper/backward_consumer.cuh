@@ -19,8 +19,10 @@ class BackwardConsumer {
   using Operand = RegisterOperand<T, Config::kQueries>;
   static constexpr bool kForKeys = Config::kForKeys;
   static constexpr bool kForValues = Config::kForValues;
+  /// dK and dV leave registers for one of P and dP at a time.
+  static constexpr bool kIsCramped = kForKeys && kForValues && Config::kFeatures > 128;
   /// The next step's K Q^T runs while dQ is sent off. That needs its Q while this step's is held.
-  static constexpr bool kLooksAhead = kForKeys && Config::kQueryStages > 1;
+  static constexpr bool kLooksAhead = kForKeys && !kIsCramped && Config::kQueryStages > 1;
   /// dV's product runs while dS is computed, if the registers hold P in both its forms.
   static constexpr bool kStartsValuesEarly = kForKeys && kForValues && Pointwise::kIsPlain && !Part::kSplitsQueries;
 
@@ -45,6 +47,7 @@ class BackwardConsumer {
       if constexpr (kForValues)
         store<typename Config::ValueStore>(tile, p_.d_v, p_.value_features, d_v_, scalars_.kept_scale);
     }
+    if constexpr (Config::kHasAmax) publish_amax(p_.score_gradient_amax, amax_ * ptx::abs(scalars_.score_scale));
   }
 
  private:
@@ -63,7 +66,9 @@ class BackwardConsumer {
     if constexpr (kForKeys) v_stage_ = shared_.v_pipe.wait();
     QueryWalk walk(tile);
     do {
-      if constexpr (kForKeys)
+      if constexpr (kIsCramped)
+        step_in_turn(tile, walk);
+      else if constexpr (kForKeys)
         step(tile, walk);
       else
         step_for_values(tile, walk);
@@ -93,9 +98,9 @@ class BackwardConsumer {
   TREADLE_DEVICE void step(const KeyTile& tile, const QueryWalk& walk) {
     Scores gradients;
     Operand probabilities;
-    if constexpr (Config::kCentres) gradients = pointwise_of(tile, walk).origins();
+
     const Stage d_o = shared_.d_o_pipe.wait();
-    wgmma::accumulate(gradients, own_rows(shared_.v[v_stage_]), shared_.d_o[d_o], Config::kCentres);
+    wgmma::multiply(gradients, own_rows(shared_.v[v_stage_]), shared_.d_o[d_o]);
     if constexpr (!kLooksAhead) {
       start_scores();
       wgmma::wait<0>(scores_);
@@ -111,12 +116,9 @@ class BackwardConsumer {
     else
       pointwise.transform(scores_, gradients);
 
-    Operand d_s = to_operand<T>(gradients);
+    Operand d_s = rounded(gradients);
     if constexpr (kForValues && !kStartsValuesEarly) start_values(probabilities, d_o);
-    store_fragment(own_rows(shared_.d_s[d_s_stage_]), d_s);
-    wgmma::accumulate(d_k_, d_s, wgmma::transposed(shared_.q[q_stage_]));
-    ptx::fence_proxy_async();
-    shared_.d_s_written.arrive();
+    start_keys(d_s);
     typename Part::Sums d_q;
     start_queries(d_q);
     wgmma::wait<1>(d_k_, d_s);
@@ -137,6 +139,50 @@ class BackwardConsumer {
       query_sums_.add(p_, tile, walk, index_, d_q);
       scores_ = {};
     }
+  }
+
+  /// One product after another, and dS from the rounded P.
+  TREADLE_DEVICE void step_in_turn(const KeyTile& tile, const QueryWalk& walk) {
+    static_assert(Pointwise::kIsPlain);
+    start_scores();
+    wgmma::wait<0>(scores_);
+    const Pointwise pointwise = pointwise_of(tile, walk);
+    pointwise.exponentiate(scores_);
+    Operand probabilities;
+    const Stage d_o = shared_.d_o_pipe.wait();
+    start_values(probabilities, d_o);
+    Scores gradients;
+    wgmma::multiply(gradients, own_rows(shared_.v[v_stage_]), shared_.d_o[d_o]);
+    wgmma::wait<0>(gradients, d_v_, probabilities);
+    shared_.d_o_pipe.release(d_o);
+    if (walk.is_last()) shared_.v_pipe.release(v_stage_);
+#pragma unroll
+    for (int i = 0; i < Scores::kRegisters; ++i)
+      scores_[i] = ptx::to_float(T{uint16_t(probabilities.steps[i / 8][i / 2 % 4] >> i % 2 * 16)});
+    pointwise.differentiate(scores_, gradients);
+    Operand d_s = rounded(gradients);
+    start_keys(d_s);
+    wgmma::wait<0>(d_k_, d_s);
+    shared_.q_pipe.release(q_stage_);
+    typename Part::Sums d_q;
+    start_queries(d_q);
+    wgmma::wait<0>(d_q);
+    query_sums_.add(p_, tile, walk, index_, d_q);
+  }
+
+  TREADLE_DEVICE Operand rounded(const Scores& gradients) {
+    if constexpr (Config::kHasAmax) {
+#pragma unroll
+      for (int i = 0; i < Scores::kRegisters; ++i) amax_ = ptx::max(amax_, ptx::abs(gradients[i]));
+    }
+    return to_operand<T>(gradients);
+  }
+
+  TREADLE_DEVICE void start_keys(Operand& d_s) {
+    store_fragment(own_rows(shared_.d_s[d_s_stage_]), d_s);
+    wgmma::accumulate(d_k_, d_s, wgmma::transposed(shared_.q[q_stage_]));
+    ptx::fence_proxy_async();
+    shared_.d_s_written.arrive();
   }
 
   TREADLE_DEVICE void start_queries(typename Part::Sums& d_q) {
@@ -187,6 +233,7 @@ class BackwardConsumer {
 
   int k_stage_ = 0, v_stage_ = 0, q_stage_ = 0, d_s_stage_ = 0;
   RegisterOperand<T, Config::kFeatures> keys_;
+  float amax_ = 0;
   Scores scores_{};
   Accumulator<Config::kFeatures> d_k_;
   Accumulator<Config::kValueFeatures> d_v_;

@@ -55,7 +55,7 @@ struct PrepareBackward {
     if (!exists) return;
     if (thread % kLanes == 0) {
       ptx::store_global(p.row_terms + entry * (2 * kQueries) + row, Config::kHasScore ? stats : stats * kLog2E);
-      ptx::store_global(p.row_terms + entry * (2 * kQueries) + kQueries + row, -delta);
+      ptx::store_global(p.row_terms + entry * (2 * kQueries) + kQueries + row, delta);
     }
     if constexpr (Config::kIsOrdered) {
       if (thread < kTurnsPerEntry) ptx::store_global(p.turns + entry * kTurnsPerEntry + thread, 0);

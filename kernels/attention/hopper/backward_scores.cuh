@@ -52,20 +52,10 @@ class BackwardScores {
       mask().apply(scores, 0);
   }
 
-  /// What V dO^T is to be added to: each row's -dO . O.
-  TREADLE_DEVICE Scores origins() const {
-    Scores values;
-#pragma unroll
-    for (int patch = 0; patch < kPatches; ++patch) set_patch(values, patch, terms_of(patch, kQueries));
-    return values;
-  }
-
   TREADLE_DEVICE void differentiate(const Scores& probabilities, Scores& gradients) const {
 #pragma unroll
     for (int patch = 0; patch < kPatches; ++patch) {
-      const Patch centred = Config::kCentres
-                                ? patch_of(gradients, patch)
-                                : apply<function::Add>(patch_of(gradients, patch), terms_of(patch, kQueries));
+      const Patch centred = apply<function::Sub>(patch_of(gradients, patch), terms_of(patch, kQueries));
       set_patch(gradients, patch, apply<function::Mul>(patch_of(probabilities, patch), centred));
     }
   }
@@ -92,8 +82,8 @@ class BackwardScores {
         const Patch deltas = terms_of(patch, kQueries);
         const Patch outer = make_vec<Patch::kCount>([&](int i) {
           const float gradient = gradients[patch * Patch::kCount + i] * scalars_.kept_scale;
-          return kIsWeighted<Config> ? kept[i] * gradient + probabilities[i] * deltas[i]
-                                     : kept[i] * (gradient + deltas[i]);
+          return kIsWeighted<Config> ? kept[i] * gradient - probabilities[i] * deltas[i]
+                                     : kept[i] * (gradient - deltas[i]);
         });
         if constexpr (Config::kHasDScore) store_score_gradients(points, outer);
         set_patch(gradients, patch, inner_gradients(points, scaled, probabilities, outer));

@@ -1,4 +1,4 @@
-// The backward kernel's shared memory. The host's backward_shared_bytes counts the same.
+// The backward kernel's shared memory. The host's Tiling counts the same.
 #pragma once
 
 #include "attention/hopper/loader.cuh"

@@ -40,7 +40,11 @@ struct Forward {
       if (warp == 0) schedule_and_load_keys(p, shared);
       if (warp == 1) load_values(p, shared);
       if (warp == 2) load_queries(p, shared);
-      if (warp == 3) write_padding(p);
+      if (warp == 3) {
+        if constexpr (kIsSame<typename Config::KeyLoader, PagedKeys>) prefetch_table(p, p.k.table);
+        if constexpr (kIsSame<typename Config::ValueLoader, PagedKeys>) prefetch_table(p, p.v.table);
+        write_padding(p);
+      }
     } else {
       if constexpr (kConsumers > 1) ptx::grow_registers<kConsumers == 2 ? 232 : 160>();
       ForwardConsumer<Config, Schedule::kSplits>(params, shared, warpgroup - 1).run();
@@ -81,6 +85,13 @@ struct Forward {
       RowRun(p.q_map, p.q, tile.batch, tile.visible.queries)
           .fill(shared.q_pipe, shared.q, tile.head, tile.first_query, ptx::CacheHint::kEvictFirst);
     }
+  }
+
+  /// While the lengths are on their way, which takes one trip to memory off the start of a decode step.
+  static TREADLE_DEVICE void prefetch_table(const ForwardLaunch& p, const Tokens& table) {
+    constexpr int kEntriesPerSector = 8;
+    const int entry = (ptx::block_index() * kWarpThreads + ptx::lane_index()) * kEntriesPerSector;
+    if (entry < p.table_entries) ptx::prefetch_l2(static_cast<const int*>(table.data) + entry);
   }
 
   static TREADLE_DEVICE void write_padding(const ForwardLaunch& p) {

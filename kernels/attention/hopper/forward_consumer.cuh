@@ -20,7 +20,10 @@ class ForwardConsumer {
   static constexpr bool kHasScore = kIsGiven<typename Config::Score>;
   /// For Amax_S. Where dropout hides probabilities, or another kernel finishes rows, the host asks for exact maxima.
   static constexpr bool kNotesPeaks = Config::kHasAmax && !kIsWeighted<Config> && !kSplits;
+  static constexpr bool kTakesTurns = kConsumers == 2 && !kIsWeighted<Config>;
+  static constexpr bool kIsShortOfRegisters = kConsumers > 2 || Config::kFeatures + Config::kValueFeatures > 256;
   using Scores = Accumulator<kKeys>;
+  using Probabilities = RegisterOperand<typename Config::V, kKeys>;
   using Points = PatchPoints<RowsAre::kQueries>;
 
  public:
@@ -45,6 +48,7 @@ class ForwardConsumer {
       wgmma::wait<1>(sums_, probabilities_);
       shared_.v_pipe.release(v_stage);
       finish(ending);
+      if constexpr (kIsShortOfRegisters) sums_ = {};  // Or they would stay occupied during the stores.
       wgmma::wait<0>(scores_);
     } while (tile.blocks > 0);
     if (index_ == 0) wait_turn();
@@ -52,12 +56,13 @@ class ForwardConsumer {
   }
 
  private:
+  /// Two warpgroups take turns at the exponentials. Left alone they fall into step, and wait for the same unit. Dropout
+  /// has so much other work that they are better off together.
   TREADLE_DEVICE void wait_turn() const {
-    if constexpr (Config::kTurns != 0) ptx::barrier_sync(1 + index_, 2 * kWarpgroupThreads);
+    if constexpr (kTakesTurns) ptx::barrier_sync(1 + index_, 2 * kWarpgroupThreads);
   }
   TREADLE_DEVICE void pass_turn() const {
-    if constexpr (Config::kTurns != 0)
-      ptx::barrier_arrive(index_ + 1 == kConsumers ? 1 : 2 + index_, 2 * kWarpgroupThreads);
+    if constexpr (kTakesTurns) ptx::barrier_arrive(2 - index_, 2 * kWarpgroupThreads);
   }
 
   /// A scale of zero becomes one that is too small to matter, so that -inf stays -inf.
@@ -77,6 +82,8 @@ class ForwardConsumer {
   TREADLE_DEVICE auto own_queries() const {
     return shared_.q[q_stage_].template rows<kFragmentRows>(kFragmentRows * index_);
   }
+
+  TREADLE_DEVICE auto own_bias() const { return shared_.bias[index_]; }
 
   TREADLE_DEVICE Points points_of(const QueryTile& tile) const {
     const Row rows[] = {row_in(tile, Scores::row(0)), row_in(tile, Scores::row(2))};
@@ -104,7 +111,10 @@ class ForwardConsumer {
     else
       wgmma::multiply(scores_, own_queries(), shared_.k[k_stage_]);
     key_ = walk.next(p_, tile);
-    if constexpr (kHasScore) bias_.load(params_.score, points_of(tile));
+    if constexpr (Config::kHasBias) {
+      if (tile.blocks > 0)
+        own_bias().fetch(params_.score, tile.visible, key_, [&](int row) { return row_in(tile, row); });
+    }
   }
 
   /// Returns the stage of V that the product reads.
@@ -114,7 +124,8 @@ class ForwardConsumer {
     return stage;
   }
 
-  /// From the tile's first scores to its last probabilities.
+  /// From the tile's first scores to its last probabilities. The softmax must not run under P V with a second copy of
+  /// P: ptxas merges the two, and overwrites the one in flight.
   TREADLE_DEVICE void attend(const QueryTile& tile, Walk& walk) {
     for (int block = 0;; ++block) {
       const bool is_last = block + 1 == tile.blocks;
@@ -122,22 +133,25 @@ class ForwardConsumer {
       if (!Config::kHoldsQueries && is_last) shared_.q_pipe.release(q_stage_);
       exponentiate(tile, block == 0);
       if (is_last) return;
-      const int v = start_sums(block > 0);
+      const int v_stage = start_sums(block > 0);
       k_stage_ = shared_.k_pipe.wait();
       start_scores(tile, walk);
       wgmma::wait<1>(sums_, probabilities_);
-      shared_.v_pipe.release(v);
+      shared_.v_pipe.release(v_stage);
       wgmma::wait<0>(scores_);
     }
   }
 
   TREADLE_DEVICE void exponentiate(const QueryTile& tile, bool is_first) {
     const Points points = points_of(tile);
+    if constexpr (Config::kHasBias) own_bias().wait();
     if constexpr (kHasScore) {
 #pragma unroll
       for (int patch = 0; patch < kKeys / kPatchColumns; ++patch) {
         const Patch scaled = apply<function::Mul>(patch_of(scores_, patch), splat(scalars_.score_scale));
-        set_patch(scores_, patch, evaluate(params_.score, points.at(patch), scaled, {}, bias_.patches[patch]));
+        set_patch(scores_, patch,
+                  evaluate(params_.score, points.at(patch), scaled, {},
+                           Config::kHasBias ? own_bias().patch(patch) : EarlyValues<Patch::kCount>{}));
       }
     }
     if (key_ < unmasked_.begin || key_ + kKeys > unmasked_.end) {
@@ -152,11 +166,11 @@ class ForwardConsumer {
       };
       Mask<kKeys>(kept(points.rows[0]), kept(points.rows[1])).apply(scores_, -float_infinity());
     }
-    if constexpr (Config::kTurns == 2) wait_turn();
+    wait_turn();
     softmax_.add(
         scores_, exponent(), is_first, p_.tracks_maxima, probabilities_, sums_,
         [&](int patch, const Patch& powers) { return weighted<Config>(params_, scalars_, points.at(patch), powers); });
-    if constexpr (Config::kTurns == 2) pass_turn();
+    pass_turn();
     if constexpr (kNotesPeaks) softmax_.note_peaks(probabilities_);
   }
 
@@ -219,10 +233,10 @@ class ForwardConsumer {
   int key_ = 0;       // The first of the block in scores_.
   Range unmasked_{};  // The keys that all of the warpgroup's rows see.
   RegisterOperand<typename Config::Q, Config::kFeatures> queries_;
-  RegisterOperand<typename Config::V, kKeys> probabilities_;
+  Probabilities probabilities_;
   Accumulator<Config::kValueFeatures> sums_{};
   Scores scores_;
-  EarlyOperand<typename Config::Score, kKeys> bias_;
+
   OnlineSoftmax<typename Config::V, kKeys> softmax_;
   Extremes extremes_;
 };

@@ -1,6 +1,7 @@
-// The forward kernel's shared memory. The host's forward_shared_bytes counts the same.
+// The forward kernel's shared memory. The host's Tiling counts the same.
 #pragma once
 
+#include "attention/hopper/bias.cuh"
 #include "attention/hopper/forward_schedule.cuh"
 #include "attention/hopper/loader.cuh"
 #include "attention/hopper/store.cuh"
@@ -16,6 +17,7 @@ struct ForwardStorage {
   using Keys = Staged<SharedTile<typename Config::K, Config::kKeys, Config::kFeatures>, Config::kStages>;
   using Values = Staged<SharedTile<typename Config::V, Config::kKeys, Config::kValueFeatures>, Config::kStages>;
   using Staging = Staged<StagingTile, kConsumers>;
+  using Bias = Staged<BiasBlock<Config::kKeys>, Config::kHasBias ? kConsumers : 0>;
   using QueryPipe = Pipeline<Config::kQueryStages, kConsumerWarps>;
   using KeyPipe = Pipeline<Config::kStages, kConsumerWarps>;
   using Tiles = Mailbox<QueryTile, kConsumerWarps + 2>;  // The loaders of Q and V read it too.
@@ -25,6 +27,7 @@ struct ForwardStorage {
   Keys k = allocator.take<Keys>();
   Values v = allocator.take<Values>();
   Staging staging = allocator.take<Staging>();
+  Bias bias = allocator.take<Bias>();
   Tiles tiles = allocator.take<Tiles>();
   QueryPipe q_pipe = allocator.take<QueryPipe>();
   KeyPipe k_pipe = allocator.take<KeyPipe>();

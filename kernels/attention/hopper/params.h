@@ -66,6 +66,7 @@ struct ForwardLaunch : ForwardProblem {
   ItemOrder order;
   SplitWorkspace split;
   Packing packing;
+  int table_entries;    ///< That each page table is known to have.
   int query_alignment;  ///< A power of two that divides the first query of every tile.
   int key_alignment;    ///< A power of two that divides the first key of every block.
   bool tracks_maxima;   ///< An output depends on each row's largest score.
@@ -82,7 +83,7 @@ struct BackwardLaunch : BackwardProblem {
   ItemOrder order;
   int heads_per_item;
   int* first_blocks;  ///< Of each batch entry. Without it, each has room for the longest sequence.
-  float* row_terms;   ///< Per entry: each row's Stats as a power of two, then each row's -dO . O.
+  float* row_terms;   ///< Per entry: each row's Stats as a power of two, then each row's dO . O.
   float* d_q_sums;    ///< Per entry: the consumers' accumulators, as their threads hold them.
   int* turns;         ///< Per entry: how many blocks of keys have been added.
 };

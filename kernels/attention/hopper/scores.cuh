@@ -126,24 +126,6 @@ struct PatchPoints {
   }
 };
 
-/// A function's kEarly operand, such as a bias, which is read while the product runs.
-template <class Function, int kColumns>
-struct EarlyOperand {
-  EarlyValues<Patch::kCount> patches[kColumns / kPatchColumns] = {};
-
-  template <class Points>
-  TREADLE_DEVICE void load(const Operands<Function>& operands, const Points& points) {
-    for_each_index<Function::OperandSpecs::kSize>([&](auto index) {
-      constexpr int kIndex = decltype(index)::kValue;
-      if constexpr (kHasAccess<Function, kIndex, ScoreAccess::kEarly>) {
-#pragma unroll
-        for (int patch = 0; patch < kColumns / kPatchColumns; ++patch)
-          patches[patch] = read_key_pairs<Float16>(operands[kIndex], points.at(patch));
-      }
-    });
-  }
-};
-
 template <class Config>
 inline constexpr bool kIsWeighted = Config::kHasDropout || kIsGiven<typename Config::Weight>;
 

@@ -22,6 +22,9 @@ class Operations(GraphBase):
     sdpa_fp8 = _attention.sdpa_fp8
     sdpa_backward = _attention.sdpa_backward
     scaled_dot_product_flash_attention_backward = _attention.scaled_dot_product_flash_attention_backward
+    sdpa_fp8_backward = _attention.sdpa_fp8_backward
+    sdpa_mxfp8 = _attention.sdpa_mxfp8
+    sdpa_mxfp8_backward = _attention.sdpa_mxfp8_backward
     batchnorm = _batch_norm.batchnorm
     batchnorm_inference = _batch_norm.batchnorm_inference
     batchnorm_backward = _batch_norm.batchnorm_backward

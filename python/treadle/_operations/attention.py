@@ -481,3 +481,215 @@ def scaled_dot_product_flash_attention_backward(
     node.tensor("CU_SEQ_LEN_Q", cu_seq_len_q)
     node.tensor("CU_SEQ_LEN_KV", cu_seq_len_kv)
     return self._add_node(node, [("dQ", 0), ("dK", 1), ("dV", 2)])
+
+
+def sdpa_fp8_backward(
+    self: core.GraphBase,
+    q: tensor,
+    k: tensor,
+    v: tensor,
+    o: tensor,
+    dO: tensor,
+    stats: tensor,
+    descale_q: tensor,
+    descale_k: tensor,
+    descale_v: tensor,
+    descale_o: tensor,
+    descale_dO: tensor,
+    descale_s: tensor,
+    descale_dP: tensor,
+    scale_s: tensor,
+    scale_dQ: tensor,
+    scale_dK: tensor,
+    scale_dV: tensor,
+    scale_dP: tensor,
+    attn_scale: tensor | float | None = None,
+    use_padding_mask: bool = False,
+    seq_len_q: tensor | None = None,
+    seq_len_kv: tensor | None = None,
+    use_causal_mask: bool = False,
+    use_causal_mask_bottom_right: bool = False,
+    diagonal_alignment: core.diagonal_alignment = core.diagonal_alignment.TOP_LEFT,
+    left_bound: int | None = None,
+    right_bound: int | None = None,
+    use_deterministic_algorithm: bool = False,
+    dropout: tuple[float, tensor, tensor] | tuple[tensor, tensor, tensor] | None = None,
+    compute_data_type: core.data_type = core.data_type.NOT_SET,
+    name: str = "",
+    sink_token: tensor | None = None,
+    dSink_token: tensor | None = None,
+) -> list[tensor]:
+    """The gradients of sdpa_fp8, each stored times its scale. The amaxes are of real values; Amax_dP is that of the
+    gradient of Q * K^T. The probabilities and that gradient stay in 16 bits, so their scales are unused.
+
+    Returns dQ, dK, dV, Amax_dQ, Amax_dK, Amax_dV, Amax_dP.
+    """
+    node = core.Node("sdpa_fp8_backward", name, compute_data_type)
+    node.tensor("Q", q)
+    node.tensor("K", k)
+    node.tensor("V", v)
+    node.tensor("O", o)
+    node.tensor("dO", dO)
+    node.tensor("Stats", stats)
+    node.tensor("DESCALE_Q", descale_q)
+    node.tensor("DESCALE_K", descale_k)
+    node.tensor("DESCALE_V", descale_v)
+    node.tensor("DESCALE_O", descale_o)
+    node.tensor("DESCALE_dO", descale_dO)
+    node.tensor("DESCALE_S", descale_s)
+    node.tensor("DESCALE_dP", descale_dP)
+    node.tensor("SCALE_S", scale_s)
+    node.tensor("SCALE_dQ", scale_dQ)
+    node.tensor("SCALE_dK", scale_dK)
+    node.tensor("SCALE_dV", scale_dV)
+    node.tensor("SCALE_dP", scale_dP)
+    node.tensor_or_number("ATTN_SCALE", attn_scale)
+    node.flag("padding_mask", use_padding_mask)
+    node.tensor("SEQ_LEN_Q", seq_len_q)
+    node.tensor("SEQ_LEN_KV", seq_len_kv)
+    node.flag("causal_mask", use_causal_mask)
+    node.flag("causal_mask_bottom_right", use_causal_mask_bottom_right)
+    node.enum("diagonal_alignment", diagonal_alignment, core.diagonal_alignment)
+    node.integer("left_bound", left_bound)
+    node.integer("right_bound", right_bound)
+    node.flag("deterministic", use_deterministic_algorithm)
+    form, items = _arguments.unpack("dropout", dropout, (("real", "tensor", "tensor"), ("tensor", "tensor", "tensor")))
+    if form == 0:
+        node.real("dropout_probability", items[0])
+        node.tensor("SEED", items[1])
+        node.tensor("OFFSET", items[2])
+    if form == 1:
+        node.tensor("DROPOUT_MASK", items[0])
+        node.tensor("DROPOUT_SCALE", items[1])
+        node.tensor("DROPOUT_SCALE_INV", items[2])
+    node.tensor("SINK_TOKEN", sink_token)
+    node.output("DSINK_TOKEN", dSink_token)
+    return self._add_node(
+        node, [("dQ", 0), ("dK", 1), ("dV", 2), ("Amax_dQ", 3), ("Amax_dK", 4), ("Amax_dV", 5), ("Amax_dP", 6)]
+    )
+
+
+def sdpa_mxfp8(
+    self: core.GraphBase,
+    q: tensor,
+    k: tensor,
+    v: tensor,
+    descale_q: tensor,
+    descale_k: tensor,
+    descale_v: tensor,
+    attn_scale: tensor | float | None = None,
+    use_causal_mask: bool = False,
+    use_causal_mask_bottom_right: bool = False,
+    diagonal_alignment: core.diagonal_alignment = core.diagonal_alignment.TOP_LEFT,
+    diagonal_band_left_bound: int | None = None,
+    diagonal_band_right_bound: int | None = None,
+    compute_data_type: core.data_type = core.data_type.NOT_SET,
+    name: str = "",
+    generate_stats: bool | None = None,
+    sink_token: tensor | None = None,
+    unfuse_fma: bool = False,
+) -> list[tensor]:
+    """sdpa on fp8 tensors with an E8M0 scale for each 32 values, in the F8_128x4 order: along the features of Q and K,
+    and along the tokens of V.
+
+    Returns O, Stats (or None), Amax_O.
+    """
+    node = core.Node("sdpa_mxfp8", name, compute_data_type)
+    node.tensor("Q", q)
+    node.tensor("K", k)
+    node.tensor("V", v)
+    node.tensor("SCALES_Q", descale_q)
+    node.tensor("SCALES_K", descale_k)
+    node.tensor("SCALES_V", descale_v)
+    node.tensor_or_number("ATTN_SCALE", attn_scale)
+    node.flag("causal_mask", use_causal_mask)
+    node.flag("causal_mask_bottom_right", use_causal_mask_bottom_right)
+    node.enum("diagonal_alignment", diagonal_alignment, core.diagonal_alignment)
+    node.integer("left_bound", diagonal_band_left_bound)
+    node.integer("right_bound", diagonal_band_right_bound)
+    node.flag("generate_stats", generate_stats)
+    node.tensor("SINK_TOKEN", sink_token)
+    node.flag("unfuse_fma", unfuse_fma)
+    return self._add_node(node, [("O", 0), ("Stats", 1), ("Amax_O", 2)])
+
+
+def sdpa_mxfp8_backward(
+    self: core.GraphBase,
+    q: tensor,
+    q_T: tensor,
+    k: tensor,
+    k_T: tensor,
+    v: tensor,
+    o_f16: tensor,
+    dO_f16: tensor,
+    dO: tensor,
+    dO_T: tensor,
+    stats: tensor,
+    descale_q: tensor,
+    descale_q_T: tensor,
+    descale_k: tensor,
+    descale_k_T: tensor,
+    descale_v: tensor,
+    descale_dO: tensor,
+    descale_dO_T: tensor,
+    attn_scale: tensor | float | None = None,
+    use_padding_mask: bool = False,
+    seq_len_q: tensor | None = None,
+    seq_len_kv: tensor | None = None,
+    use_causal_mask: bool = False,
+    use_causal_mask_bottom_right: bool = False,
+    diagonal_alignment: core.diagonal_alignment = core.diagonal_alignment.TOP_LEFT,
+    left_bound: int | None = None,
+    right_bound: int | None = None,
+    use_deterministic_algorithm: bool = False,
+    dropout: tuple[float, tensor, tensor] | tuple[tensor, tensor, tensor] | None = None,
+    compute_data_type: core.data_type = core.data_type.NOT_SET,
+    name: str = "",
+    sink_token: tensor | None = None,
+    dSink_token: tensor | None = None,
+) -> list[tensor]:
+    """The gradients of sdpa_mxfp8, with Q, K and V all scaled along their features. It reads the 16-bit dO; the fp8 dO
+    and the _T tensors, which hold the same values quantised along the tokens, are not read.
+
+    Returns dQ, dK, dV, Amax_dQ, Amax_dK, Amax_dV.
+    """
+    node = core.Node("sdpa_mxfp8_backward", name, compute_data_type)
+    node.tensor("Q", q)
+    node.tensor("Q_T", q_T)
+    node.tensor("K", k)
+    node.tensor("K_T", k_T)
+    node.tensor("V", v)
+    node.tensor("O", o_f16)
+    node.tensor("dO", dO_f16)
+    node.tensor("dO_FP8", dO)
+    node.tensor("dO_T", dO_T)
+    node.tensor("Stats", stats)
+    node.tensor("SCALES_Q", descale_q)
+    node.tensor("SCALES_Q_T", descale_q_T)
+    node.tensor("SCALES_K", descale_k)
+    node.tensor("SCALES_K_T", descale_k_T)
+    node.tensor("SCALES_V", descale_v)
+    node.tensor("SCALES_dO", descale_dO)
+    node.tensor("SCALES_dO_T", descale_dO_T)
+    node.tensor_or_number("ATTN_SCALE", attn_scale)
+    node.flag("padding_mask", use_padding_mask)
+    node.tensor("SEQ_LEN_Q", seq_len_q)
+    node.tensor("SEQ_LEN_KV", seq_len_kv)
+    node.flag("causal_mask", use_causal_mask)
+    node.flag("causal_mask_bottom_right", use_causal_mask_bottom_right)
+    node.enum("diagonal_alignment", diagonal_alignment, core.diagonal_alignment)
+    node.integer("left_bound", left_bound)
+    node.integer("right_bound", right_bound)
+    node.flag("deterministic", use_deterministic_algorithm)
+    form, items = _arguments.unpack("dropout", dropout, (("real", "tensor", "tensor"), ("tensor", "tensor", "tensor")))
+    if form == 0:
+        node.real("dropout_probability", items[0])
+        node.tensor("SEED", items[1])
+        node.tensor("OFFSET", items[2])
+    if form == 1:
+        node.tensor("DROPOUT_MASK", items[0])
+        node.tensor("DROPOUT_SCALE", items[1])
+        node.tensor("DROPOUT_SCALE_INV", items[2])
+    node.tensor("SINK_TOKEN", sink_token)
+    node.output("DSINK_TOKEN", dSink_token)
+    return self._add_node(node, [("dQ", 0), ("dK", 1), ("dV", 2), ("Amax_dQ", 3), ("Amax_dK", 4), ("Amax_dV", 5)])

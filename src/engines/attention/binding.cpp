@@ -10,10 +10,11 @@ namespace {
 
 int element_bytes(const View& view) { return static_cast<int>(treadle::bytes_of(view.dtype)); }
 
-bool has_key_pairs(const Operand& operand) {
+/// Whether each run of `count` keys is an aligned vector.
+bool has_key_vectors(const Operand& operand, int count) {
   const View& view = operand.view;
   return operand.role == Operand::Role::kLoad && bits_of(view.dtype) >= 8 && view.strides.back() == 1 &&
-         view.dims.back() % 2 == 0 && view.alignment(axis_bit(kFeatureAxis)) >= 2 * element_bytes(view);
+         view.dims.back() % count == 0 && view.alignment(axis_bit(kFeatureAxis)) >= count * element_bytes(view);
 }
 
 /// Divides a score by a number that does not depend on it by way of the reciprocal, which the scores then share. Other
@@ -49,18 +50,16 @@ Expression with_reciprocals(const Expression& expression) {
 
 ChooseAccess access_for(const Functions& functions, std::string_view name, const Expression& expression) {
   if (name == "Scalars") return general_access;
-  const auto early = std::ranges::find_if(expression.operands, [](const Operand& operand) {
-    return has_key_pairs(operand) && bits_of(operand.view.dtype) == 16;
-  });
-  const Operand* read_early = name == "Score" && early != expression.operands.end() ? &*early : nullptr;
+  const Operand* read_early = name == "Score" && functions.fetches_bias ? bias_of(expression) : nullptr;
   return [takes_pairs = functions.takes_key_pairs, read_early](const Operand& operand) -> OperandAccess {
     const View& view = operand.view;
     if (operand.role != Operand::Role::kLoad || bits_of(view.dtype) < 8) return general_access(operand);
     if (std::all_of(view.strides.begin() + 1, view.strides.end(), [](int64_t stride) { return stride == 0; })) {
       return {"ScoreAccess::kUniform"};
     }
-    if (!takes_pairs || !has_key_pairs(operand)) return general_access(operand);
-    return {&operand == read_early ? "ScoreAccess::kEarly" : "ScoreAccess::kKeyPairs", 2 * element_bytes(view)};
+    if (&operand == read_early) return {"ScoreAccess::kEarly", kBiasVector * element_bytes(view)};
+    if (takes_pairs && has_key_vectors(operand, 2)) return {"ScoreAccess::kKeyPairs", 2 * element_bytes(view)};
+    return general_access(operand);
   };
 }
 
@@ -89,6 +88,13 @@ KernelCall dropout_dump_call(const Attention& anchor) {
 }
 
 }  // namespace
+
+const Operand* bias_of(const Expression& score) {
+  const auto found = std::ranges::find_if(score.operands, [](const Operand& operand) {
+    return bits_of(operand.view.dtype) == 16 && has_key_vectors(operand, kBiasVector);
+  });
+  return found == score.operands.end() ? nullptr : &*found;
+}
 
 void Binder::fill(device::Tokens& member, const TokenTensor& tensor, int alignment) {
   const Dims& strides = tensor.view.strides;
@@ -161,6 +167,8 @@ void Binder::fill(device::BackwardProblem& member, const AttentionBackward& anch
   fill(member.d_v, anchor.d_v);
   fill(member.d_score, anchor.d_score);
   fill(member.d_sink, anchor.d_sink);
+  if (anchor.score_gradient_amax)
+    point(member.score_gradient_amax, anchor.score_gradient_amax->address(), sizeof(float));
 }
 
 Arguments Binder::arguments() const {
@@ -217,10 +225,14 @@ KernelSource source_of(std::string_view name, std::string_view header, std::stri
 std::vector<Action> preliminaries(const Attention& anchor) {
   std::vector<Action> actions;
   if (anchor.dropout_dump) actions.emplace_back(dropout_dump_call(anchor));
+  const auto clear = [&](const std::optional<View>& amax) {
+    if (amax) actions.emplace_back(Fill{amax->address(), 1});
+  };
   if (const auto* forward = dynamic_cast<const AttentionForward*>(&anchor)) {
-    for (const auto* amax : {&forward->probability_amax, &forward->output_amax}) {
-      if (*amax) actions.emplace_back(Fill{(*amax)->address(), 1});
-    }
+    clear(forward->probability_amax);
+    clear(forward->output_amax);
+  } else {
+    clear(dynamic_cast<const AttentionBackward&>(anchor).score_gradient_amax);
   }
   return actions;
 }

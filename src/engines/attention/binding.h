@@ -42,6 +42,11 @@ class Binder {
   Arguments arguments_;
 };
 
+inline constexpr int kBiasVector = 8;
+
+/// An operand whose rows are aligned vectors of kBiasVector 16-bit values, if there is one.
+const Operand* bias_of(const Expression& score);
+
 /// The expressions of kernels/attention/functions.cuh that one kernel evaluates.
 struct Functions {
   const Expression* scalars = nullptr;
@@ -50,6 +55,8 @@ struct Functions {
   const Expression* score_gradient = nullptr;
   /// Whether the kernel evaluates each even key together with the next.
   bool takes_key_pairs = false;
+  /// Whether the kernel itself fetches the bias_of the score.
+  bool fetches_bias = false;
 
   static Functions of(const Attention& anchor);
   static Functions of(const AttentionBackward& anchor);

@@ -31,7 +31,7 @@ struct Tiling {
   }
 };
 
-/// Beyond a head size of 128, the registers do not hold dK and dV together.
+/// Large heads take two passes, as the registers do not hold dK and dV together.
 Tiling choose_tiling(const AttentionBackward& anchor) {
   const int64_t features = anchor.q.features();
   const int64_t largest = std::max(features, anchor.v.features());
@@ -39,6 +39,9 @@ Tiling choose_tiling(const AttentionBackward& anchor) {
   if (largest <= 64) return {128, 64, 64, {{.key_stages = 2, .value_stages = 2}}};
   if (largest <= 128) return {64, 128, 128, {{.key_stages = 2}}};
   if (features <= 192 && anchor.v.features() <= 128) {
+    const bool is_plain =
+        !anchor.score && !anchor.score_gradient && !anchor.weight && !anchor.drop_probability && !anchor.d_score;
+    if (is_plain) return {64, 192, 128, {{.gradient_stages = 1}}};
     return {64, 192, 128, {{.for_values = false, .gradient_stages = 1}, values}};
   }
   return {64,
@@ -198,9 +201,7 @@ class BackwardPlan {
     config.constant("kForKeys", pass.for_keys).constant("kForValues", pass.for_values);
     config.constant("kKeyStages", pass.key_stages).constant("kValueStages", pass.value_stages);
     config.constant("kQueryStages", pass.query_stages).constant("kGradientStages", pass.gradient_stages);
-    config.constant("kCentres", pass.for_keys && pass.query_stages > 1 && !anchor_.score && !anchor_.score_gradient &&
-                                    !anchor_.weight && !anchor_.drop_probability && !anchor_.d_score);
-    config.constant("kProducerRegisters", 24);
+    config.constant("kHasAmax", anchor_.score_gradient_amax.has_value());
     config.constant("kIsOrdered", is_ordered_).constant("kHasDropout", anchor_.drop_probability.has_value());
     config.constant("kHasDScore", anchor_.d_score.has_value());
     config.type("DScore", anchor_.d_score ? anchor_.d_score->view.dtype : Dtype::kFloat32);

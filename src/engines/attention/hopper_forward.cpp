@@ -15,6 +15,8 @@ struct Tiling {
   int stages = 2, query_stages = 1;
   bool holds_queries = false;  ///< In registers.
 
+  bool has_bias = false;
+
   int consumers() const { return rows / kWarpgroupRows; }
   int fragment_registers() const {
     return value_features / 2 + keys * 3 / 4 + (holds_queries ? features * query_bytes / 8 : 0);
@@ -23,11 +25,17 @@ struct Tiling {
   /// As ForwardStorage lays it out.
   int shared_bytes() const {
     return query_stages * rows * features * query_bytes + stages * block_bytes() + consumers() * kStagingBytes +
-           kSmallSharedBytes;
+           (has_bias ? rows * keys * 2 : 0) + kSmallSharedBytes;
   }
 };
 
-int head_class(int64_t features, int element_bytes) {
+/// The width of the tensor's tile. TMA writes to multiples of 128 bytes, so if it is to fill a tile one
+/// row at a time, its panels must be that wide.
+int head_class(const TokenTensor& tensor) {
+  const int64_t element_bytes = treadle::bytes_of(tensor.view.dtype);
+  const int64_t features = tensor.features();
+  if (tensor.page_table && tensor.view.dims[kTokenAxis] % 2 != 0)
+    return static_cast<int>(round_up(features, 128 / element_bytes));
   if (features > 64 && features <= 96 && element_bytes == 2) return 96;
   return static_cast<int>(round_up(features, 64));
 }
@@ -51,17 +59,16 @@ int64_t keys_seen(const AttentionForward& anchor, int64_t queries) {
 }
 
 Tiling choose_tiling(const AttentionForward& anchor, int rows, hopper::Packing packing, const Target& target) {
-  constexpr int kMostFragmentRegisters = 192;
   constexpr int kMostStages = 4;
   const auto query_bytes = static_cast<int>(treadle::bytes_of(anchor.q.view.dtype));
   Tiling tiling{.rows = rows,
-                .features = head_class(anchor.q.features(), query_bytes),
-                .value_features = head_class(anchor.v.features(), 2),
+                .features = head_class(anchor.k),
+                .value_features = head_class(anchor.v),
                 .query_bytes = query_bytes};
   const bool has_functions = anchor.score || anchor.weight || anchor.drop_probability;
+  const int most_registers = tiling.consumers() > 2 ? 128 : has_functions ? 176 : 192;
   const auto fits = [&](const Tiling& tried) {
-    return tried.fragment_registers() <= kMostFragmentRegisters - (has_functions ? 16 : 0) &&
-           tried.shared_bytes() <= target.shared_bytes_per_block;
+    return tried.fragment_registers() <= most_registers && tried.shared_bytes() <= target.shared_bytes_per_block;
   };
   const auto improve = [&](auto Tiling::* member, auto value) {
     Tiling tried = tiling;
@@ -71,11 +78,13 @@ Tiling choose_tiling(const AttentionForward& anchor, int rows, hopper::Packing p
   tiling.keys = 64;
   if (!anchor.block_mask) improve(&Tiling::keys, 96);
   improve(&Tiling::keys, 128);
-  if (tiling.keys == 128 && rows > kWarpgroupRows && !anchor.block_mask && anchor.k.page_table == nullptr) {
+  if (tiling.keys == 128 && tiling.consumers() == 2 && !anchor.block_mask && anchor.k.page_table == nullptr) {
     const int widest = tiling.value_features <= 64 ? 208 : 144;
     improve(&Tiling::keys, best_block_width(keys_seen(anchor, rows >> packing.log2), widest));
   }
+  improve(&Tiling::has_bias, anchor.score && bias_of(*anchor.score) != nullptr);
   improve(&Tiling::holds_queries, true);
+
   if (!tiling.holds_queries) improve(&Tiling::query_stages, 2);
   for (int stages = 3; stages <= kMostStages; ++stages) improve(&Tiling::stages, stages);
   improve(&Tiling::query_stages, 2);
@@ -97,6 +106,16 @@ hopper::Packing choose_packing(const AttentionForward& anchor, int rows) {
   return best;
 }
 
+/// With small heads the exponentials take as long as the products, and a third warpgroup keeps both units busier. Its
+/// taller tiles waste too much on short sequences.
+bool takes_three_consumers(const AttentionForward& anchor, hopper::Packing packing) {
+  constexpr int kLong = 2048;
+  return std::max(anchor.q.features(), anchor.v.features()) <= 64 && !anchor.score && !anchor.weight &&
+         !anchor.drop_probability && !anchor.block_mask && !anchor.output_amax && anchor.k.page_table == nullptr &&
+         anchor.v.page_table == nullptr && anchor.queries.capacity << packing.log2 >= kLong &&
+         keys_seen(anchor, 1) >= kLong;
+}
+
 /// The rows of one TMA load of K or V.
 int piece_rows(const TokenTensor& tensor, int keys) {
   return tensor.page_table ? 1 << std::countr_zero(static_cast<uint64_t>(tensor.view.dims[kTokenAxis] | keys)) : keys;
@@ -114,6 +133,7 @@ class ForwardPlan {
     int rows = 2 * kWarpgroupRows;
     packing_ = choose_packing(anchor_, rows);
     if (anchor_.queries.capacity << packing_.log2 <= kWarpgroupRows) rows = kWarpgroupRows;
+    if (takes_three_consumers(anchor_, packing_)) rows = 3 * kWarpgroupRows;
     tiling_ = choose_tiling(anchor_, rows, packing_, target);
     tiles_ = tile_count(anchor_, packing_, tiling_.rows);
     if (should_split(target)) {
@@ -152,6 +172,7 @@ class ForwardPlan {
 
     Functions functions = Functions::of(anchor_);
     functions.takes_key_pairs = true;
+    functions.fetches_bias = tiling_.has_bias;
     StructWriter config = configuration(store);
     actions.emplace_back(
         KernelCall{source_of("hopper_attention", "hopper/forward.cuh", "Forward", functions.source(config)),
@@ -246,9 +267,17 @@ class ForwardPlan {
     }
     params.packing = packing_;
     params.query_alignment = anchor_.block_mask ? device::kMaskBlock : kWarpgroupRows >> packing_.log2;
-    params.key_alignment = anchor_.block_mask ? tiling_.keys : anchor_.drop_probability ? device::Dropout::kTile : 2;
+    params.key_alignment = anchor_.block_mask                ? tiling_.keys
+                           : anchor_.drop_probability        ? device::Dropout::kTile
+                           : anchor_.score || anchor_.weight ? kBiasVector
+                                                             : 1;
+    params.table_entries = std::numeric_limits<int>::max();
     for (const TokenTensor* tensor : {&anchor_.k, &anchor_.v}) {
-      if (tensor->page_table) params.key_alignment = std::max(params.key_alignment, piece_rows(*tensor, tiling_.keys));
+      if (!tensor->page_table) continue;
+      const View& table = tensor->page_table->view;
+      const int64_t entries = tensor->page_table->offsets ? 0 : span_of(table.dims, table.strides);
+      params.table_entries = static_cast<int>(std::min<int64_t>(params.table_entries, entries));
+      params.key_alignment = std::max(params.key_alignment, piece_rows(*tensor, tiling_.keys));
     }
     const bool cannot_note_peaks = split_ || anchor_.weight || anchor_.drop_probability;
     params.tracks_maxima = params.has_row_maxima || (anchor_.probability_amax && cannot_note_peaks);
@@ -262,7 +291,8 @@ class ForwardPlan {
     config.constant("kFeatures", tiling_.features).constant("kValueFeatures", tiling_.value_features);
     config.constant("kStages", tiling_.stages).constant("kQueryStages", tiling_.query_stages);
     config.constant("kHoldsQueries", tiling_.holds_queries);
-    config.constant("kTurns", 0);
+
+    config.constant("kHasBias", tiling_.has_bias);
 
     config.constant("kHasDropout", anchor_.drop_probability.has_value());
     config.constant("kHasAmax", anchor_.output_amax || anchor_.probability_amax);

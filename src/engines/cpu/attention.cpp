@@ -22,6 +22,23 @@ void for_each_part(Range range, Visit visit) {
   }
 }
 
+/// The largest of some magnitudes that several threads find.
+class Amax {
+ public:
+  void add(float magnitude) {
+    const std::scoped_lock lock(mutex_);
+    largest_ = std::max(largest_, magnitude);
+  }
+
+  void store(const std::optional<View>& view, const Addresses& addresses) const {
+    if (view) std::memcpy(addresses[view->address()], &largest_, sizeof(largest_));
+  }
+
+ private:
+  std::mutex mutex_;
+  float largest_ = 0;
+};
+
 /// exp(from - to) for maxima that may both be -inf.
 float decay(float from, float to) { return from == to ? 1 : std::exp(from - to); }
 
@@ -33,9 +50,8 @@ class Forward {
     AttentionCall(anchor_, addresses_).dump_dropout();
     for_each_block(anchor_, addresses_, anchor_.heads(), anchor_.queries.capacity,
                    [&](AttentionCall& call, int batch, int head, Range rows) { run_block(call, batch, head, rows); });
-    if (anchor_.probability_amax)
-      std::memcpy(addresses_[anchor_.probability_amax->address()], &probability_amax_, sizeof(float));
-    if (anchor_.output_amax) std::memcpy(addresses_[anchor_.output_amax->address()], &output_amax_, sizeof(float));
+    probability_amax_.store(anchor_.probability_amax, addresses_);
+    output_amax_.store(anchor_.output_amax, addresses_);
   }
 
  private:
@@ -93,11 +109,8 @@ class Forward {
       probability_amax = std::max(probability_amax, factor);
       sums.row(row) *= factor * call.scalars().kept_scale;
     }
-    if (anchor_.probability_amax || anchor_.output_amax) {
-      const std::scoped_lock lock(mutex_);
-      probability_amax_ = std::max(probability_amax_, probability_amax);
-      output_amax_ = std::max(output_amax_, sums.cwiseAbs().maxCoeff());
-    }
+    probability_amax_.add(probability_amax);
+    if (anchor_.output_amax) output_amax_.add(sums.cwiseAbs().maxCoeff());
     const auto write = [&](const std::optional<TokenTensor>& tensor, const Matrix& rows) {
       if (tensor) call.write(*tensor, tile.batch, tile.head, tile.queries.begin, rows);
     };
@@ -110,8 +123,7 @@ class Forward {
 
   const AttentionForward& anchor_;
   const Addresses& addresses_;
-  std::mutex mutex_;
-  float probability_amax_ = 0, output_amax_ = 0;
+  Amax probability_amax_, output_amax_;
 };
 
 /// The gradients of one tile after another.
@@ -162,6 +174,7 @@ class TileGradients {
 };
 
 void run_for_queries(const AttentionBackward& anchor, const Addresses& addresses) {
+  Amax amax;
   for_each_block(anchor, addresses, anchor.heads(), anchor.queries.capacity,
                  [&](AttentionCall& call, int batch, int head, Range rows) {
                    const Visibility visible = call.visibility(batch);
@@ -176,6 +189,8 @@ void run_for_queries(const AttentionBackward& anchor, const Addresses& addresses
                      tile.keys = keys;
                      gradients.compute(tile, anchor.d_score.has_value());
                      sums.noalias() += gradients.d_s * gradients.k;
+                     if (anchor.score_gradient_amax)
+                       amax.add(gradients.d_s.cwiseAbs().maxCoeff() * std::abs(call.scalars().score_scale));
                    });
                    call.write(anchor.d_q, batch, head, rows.begin, sums * call.scalars().score_scale);
                    if (!anchor.d_sink) return;
@@ -184,6 +199,7 @@ void run_for_queries(const AttentionBackward& anchor, const Addresses& addresses
                        gradients.stats.unaryExpr([&](float stats) { return -std::exp(sink - stats); });
                    call.write(*anchor.d_sink, batch, head, rows.begin, shares.cwiseProduct(gradients.deltas));
                  });
+  amax.store(anchor.score_gradient_amax, addresses);
 }
 
 /// For dK, dV or both, whichever have this many heads.

@@ -87,6 +87,8 @@ Buffers AttentionBackward::reads() const {
   return with_indices(with(Attention::reads(), o, d_o, stats, score_gradient, d_score), {o, d_o, stats, d_q, d_k, d_v});
 }
 
-Buffers AttentionBackward::writes() const { return with(Attention::writes(), d_q, d_k, d_v, d_score, d_sink); }
+Buffers AttentionBackward::writes() const {
+  return with(Attention::writes(), d_q, d_k, d_v, d_score, d_sink, score_gradient_amax);
+}
 
 }  // namespace treadle

@@ -85,6 +85,8 @@ struct AttentionBackward : Attention {
   std::optional<TokenTensor> d_score;
   /// fp32 [batch, heads, queries, 1]: each row's share of the sink's gradient.
   std::optional<TokenTensor> d_sink;
+  /// An fp32 scalar: the largest magnitude in the gradient of Q K^T.
+  std::optional<View> score_gradient_amax;
 
   std::string describe() const override;
   std::vector<BufferId> reads() const override;

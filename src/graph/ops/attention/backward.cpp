@@ -8,7 +8,24 @@ namespace treadle {
 namespace sdpa {
 namespace {
 
-void infer(Inference& op) {
+std::optional<Expression> score_gradient(Lowering& op, const Dims& dims) {
+  if (!op.has("SCORE_MOD") && !op.has("SCORE_MOD_BPROP")) return std::nullopt;
+  const auto [product, score] = score_modification(op);
+  const bool is_given = op.has("SCORE_MOD_BPROP");
+  const Value outer = is_given ? op.raw("SCORE_MOD_BPROP_ARGUMENT") : op.builder().placeholder(dims, Dtype::kFloat32);
+  const Value inner = is_given ? op.raw("SCORE_MOD_BPROP") : outer * derivative(score, product);
+  return op.builder().function(dims, {product, outer}, {broadcast(cast(inner, Dtype::kFloat32), dims)});
+}
+
+/// Sums `parts` over the axes that the output lacks.
+void sum_into(Lowering& op, std::string_view port, const View& parts) {
+  const Dims dims = padded_to_rank(op.dims(port), 4);
+  op.out(port, reshape(sum(op.builder().load(parts), all_axes(4) & ~spanned_axes(dims)), op.dims(port)));
+}
+
+}  // namespace
+
+void infer_backward(Inference& op) {
   infer_common(op);
   for (const char* port : {"O", "dO"}) op.require_dims(port, row_dims(op, op.dims("V").back()));
   op.require_dims("Stats", row_dims(op, 1));
@@ -32,34 +49,13 @@ void infer(Inference& op) {
   }
 }
 
-std::optional<Expression> score_gradient(Lowering& op, const Dims& dims) {
-  if (!op.has("SCORE_MOD") && !op.has("SCORE_MOD_BPROP")) return std::nullopt;
-  const auto [product, score] = score_modification(op);
-  const bool is_given = op.has("SCORE_MOD_BPROP");
-  const Value outer = is_given ? op.raw("SCORE_MOD_BPROP_ARGUMENT") : op.builder().placeholder(dims, Dtype::kFloat32);
-  const Value inner = is_given ? op.raw("SCORE_MOD_BPROP") : outer * derivative(score, product);
-  return op.builder().function(dims, {product, outer}, {broadcast(cast(inner, Dtype::kFloat32), dims)});
-}
-
 TokenTensor temporary(Builder& builder, const Dims& dims) {
   return {builder.allocate(Dtype::kFloat32, dims, row_major_strides(dims))};
 }
 
-/// Sums `parts` over the axes that the output lacks.
-void sum_into(Lowering& op, std::string_view port, const View& parts) {
-  const Dims dims = padded_to_rank(op.dims(port), 4);
-  op.out(port, reshape(sum(op.builder().load(parts), all_axes(4) & ~spanned_axes(dims)), op.dims(port)));
-}
-
-void decompose(Lowering& op) {
+void lower_backward(Lowering& op, const std::shared_ptr<AttentionBackward>& attention) {
   Builder& builder = op.builder();
   const Dims dims = score_dims(op);
-  auto attention = std::make_shared<AttentionBackward>();
-  attention->q = token_input(op, "Q");
-  attention->k = token_input(op, "K");
-  attention->v = token_input(op, "V");
-  attention->o = token_input(op, "O");
-  attention->d_o = token_input(op, "dO");
   attention->stats = token_input(op, "Stats");
   lower_options(op, *attention, {product_of(op, {"ATTN_SCALE"}), product_of(op, {}), product_of(op, {})});
   attention->score_gradient = score_gradient(op, dims);
@@ -68,9 +64,6 @@ void decompose(Lowering& op) {
     attention->total_queries = std::min(attention->total_queries, op.get<int64_t>("max_total_seq_len_q"));
   }
   attention->is_deterministic = op.flag("deterministic");
-  attention->d_q = token_output(op, "dQ");
-  attention->d_k = token_output(op, "dK");
-  attention->d_v = token_output(op, "dV");
 
   const bool sums_bias = op.has("dBias") && op.dims("dBias") != dims;
   if (op.has("dBias")) {
@@ -78,9 +71,44 @@ void decompose(Lowering& op) {
     builder.store(builder.constant(0, Dtype::kFloat32), attention->d_score->view);
   }
   if (op.has("DSINK_TOKEN")) attention->d_sink = temporary(builder, row_dims(op, 1));
+  if (op.has("Amax_dP")) attention->score_gradient_amax = op.destination("Amax_dP");
   builder.run(attention);
   if (sums_bias) sum_into(op, "dBias", attention->d_score->view);
   if (attention->d_sink) sum_into(op, "DSINK_TOKEN", attention->d_sink->view);
+}
+
+std::vector<InputDef> backward_inputs(std::vector<InputDef> own) {
+  return with_common_inputs(joined(
+      std::move(own), {input("DROPOUT_SCALE_INV").optional(), input("SCORE_MOD_BPROP").callback("attention_score"),
+                       input("SCORE_MOD_BPROP_ARGUMENT").optional()}));
+}
+
+std::vector<AttributeDef> backward_attributes() { return with_common_attributes({attribute<bool>("deterministic")}); }
+
+std::vector<OutputDef> backward_outputs(const std::vector<OutputDef>& own) {
+  return joined(joined({"dQ", "dK", "dV"}, own),
+                {output("dBias").given(), output("RNG_DUMP").given(), output("DSINK_TOKEN").given()});
+}
+
+std::vector<std::string_view> backward_setters() {
+  return with_common_setters({"set_dbias(dBias)", "set_dropout(DROPOUT_MASK, DROPOUT_SCALE, DROPOUT_SCALE_INV)",
+                              "set_score_mod_bprop(SCORE_MOD_BPROP)", "set_deterministic_algorithm(deterministic)",
+                              "set_dsink_token(DSINK_TOKEN)"});
+}
+
+namespace {
+
+void decompose(Lowering& op) {
+  const auto attention = std::make_shared<AttentionBackward>();
+  attention->q = token_input(op, "Q");
+  attention->k = token_input(op, "K");
+  attention->v = token_input(op, "V");
+  attention->o = token_input(op, "O");
+  attention->d_o = token_input(op, "dO");
+  attention->d_q = token_output(op, "dQ");
+  attention->d_k = token_output(op, "dK");
+  attention->d_v = token_output(op, "dV");
+  lower_backward(op, attention);
 }
 
 const std::string kPythonParameters =
@@ -104,21 +132,16 @@ extern const OpDef kSdpaBackward{
     .summary =
         "The gradients of sdpa, from its inputs, its O and Stats, and the same options. Without a score_mod_bprop, the "
         "gradient of the score_mod is derived. See docs/attention.md.",
-    .inputs = sdpa::with_common_inputs({"Q", "K", "V", "O", "dO", "Stats", input("DROPOUT_SCALE_INV").optional(),
-                                        input("SCORE_MOD_BPROP").callback("attention_score"),
-                                        input("SCORE_MOD_BPROP_ARGUMENT").optional()}),
-    .attributes = sdpa::with_common_attributes({attribute<bool>("deterministic")}),
-    .outputs = {"dQ", "dK", "dV", output("dBias").given(), output("RNG_DUMP").given(), output("DSINK_TOKEN").given()},
+    .inputs = sdpa::backward_inputs({"Q", "K", "V", "O", "dO", "Stats"}),
+    .attributes = sdpa::backward_attributes(),
+    .outputs = sdpa::backward_outputs({}),
     .spellings = {.python = {sdpa::kPython, sdpa::kOldPython},
                   .cpp_class = "SDPA_backward_attributes",
                   .cpp_calls = {"sdpa_backward(Q, K, V, O, dO, Stats)",
                                 "scaled_dot_product_flash_attention_backward(Q, K, V, O, dO, Stats)"},
-                  .cpp_setters = sdpa::with_common_setters(
-                      {"set_dbias(dBias)", "set_dropout(DROPOUT_MASK, DROPOUT_SCALE, DROPOUT_SCALE_INV)",
-                       "set_score_mod_bprop(SCORE_MOD_BPROP)", "set_deterministic_algorithm(deterministic)",
-                       "set_dsink_token(DSINK_TOKEN)"})},
+                  .cpp_setters = sdpa::backward_setters()},
     .check = sdpa::check_common,
-    .infer = sdpa::infer,
+    .infer = sdpa::infer_backward,
     .decompose = sdpa::decompose,
 };
 

@@ -168,9 +168,7 @@ void infer_common(Inference& op) {
   infer_keys_or_values(op, "V", "PAGE_TABLE_V", scores);
   infer_lengths(op, scores[kBatchAxis]);
 
-  for (const char* port : {"ATTN_SCALE", "SEED", "OFFSET"}) {
-    if (op.has(port)) op.require_broadcasts_to(port, {1, 1, 1, 1});
-  }
+  require_scalars(op, {"ATTN_SCALE", "SEED", "OFFSET"});
   for (const char* port : {"BIAS", "DROPOUT_MASK", "DROPOUT_SCALE", "SCORE_MOD", "SCORE_MOD_BPROP"}) {
     if (op.has(port)) op.require_broadcasts_to(port, scores);
   }
@@ -206,6 +204,12 @@ Dims row_dims(const NodeReader& op, int64_t features) {
   return dims;
 }
 
+void require_scalars(const Inference& op, std::initializer_list<const char*> ports) {
+  for (const char* port : ports) {
+    if (op.has(port)) op.require_broadcasts_to(port, {1, 1, 1, 1});
+  }
+}
+
 void require_float_output(Inference& op, std::string_view port, const Dims& dims) {
   if (!op.has(port)) return;
   op.require_dims(port, dims);
@@ -229,7 +233,12 @@ extern const OpDef kAttentionScore{
           sdpa::require_ranks(op);
           sdpa::require_float_output(op, "SCORE", sdpa::score_dims(op));
         },
-    .decompose = [](Lowering& op) { op.out("SCORE", op.builder().placeholder(op.dims("SCORE"), Dtype::kFloat32)); },
+    .decompose =
+        [](Lowering& op) {
+          // Only the dims of the inputs matter here, so they may be ragged.
+          for (const char* port : {"Q", "K", "V", "PAGE_TABLE_K", "PAGE_TABLE_V"}) op.ragged_offsets(port);
+          op.out("SCORE", op.builder().placeholder(op.dims("SCORE"), Dtype::kFloat32));
+        },
 };
 
 }  // namespace treadle

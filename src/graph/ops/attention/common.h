@@ -25,6 +25,8 @@ void infer_common(Inference& op);
 Dims score_dims(const NodeReader& op);
 /// Q's dims, with `features` on the last axis.
 Dims row_dims(const NodeReader& op, int64_t features);
+/// For those of the inputs that the node has.
+void require_scalars(const Inference& op, std::initializer_list<const char*> ports);
 /// For an output that is fp32 whatever the graph's default types are.
 void require_float_output(Inference& op, std::string_view port, const Dims& dims);
 
@@ -48,5 +50,25 @@ struct ScoreModification {
   Value argument, result;
 };
 ScoreModification score_modification(Lowering& op);
+
+// ---- For the ops on quantised tensors, which are the plain ones between conversions ----
+
+std::vector<InputDef> forward_inputs(std::vector<InputDef> own);
+std::vector<AttributeDef> forward_attributes();
+std::vector<OutputDef> forward_outputs(const std::vector<OutputDef>& own);
+void check_forward(const NodeReader& op);
+void infer_forward(Inference& op);
+/// Completes and runs an anchor that has its Q, K and V.
+void lower_forward(Lowering& op, const std::shared_ptr<AttentionForward>& attention, const Scales& scales);
+
+std::vector<InputDef> backward_inputs(std::vector<InputDef> own);
+std::vector<AttributeDef> backward_attributes();
+std::vector<OutputDef> backward_outputs(const std::vector<OutputDef>& own);
+std::vector<std::string_view> backward_setters();
+void infer_backward(Inference& op);
+/// Completes and runs an anchor that has Q, K, V, O, dO, dQ, dK and dV.
+void lower_backward(Lowering& op, const std::shared_ptr<AttentionBackward>& attention);
+/// Dense, in fp32, in the workspace.
+TokenTensor temporary(Builder& builder, const Dims& dims);
 
 }  // namespace treadle::sdpa

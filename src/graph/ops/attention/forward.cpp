@@ -3,18 +3,21 @@
 
 namespace treadle {
 namespace sdpa {
+
 namespace {
 
 bool generates_stats(const NodeReader& op) { return op.get_or("generate_stats", !op.get_or("is_inference", true)); }
 
-void check(const NodeReader& op) {
+}  // namespace
+
+void check_forward(const NodeReader& op) {
   check_common(op);
   if (op.has("generate_stats") && op.has("is_inference")) {
     op.fail(Status::INVALID_VALUE, "generate_stats and is_inference cannot both be given");
   }
 }
 
-void infer(Inference& op) {
+void infer_forward(Inference& op) {
   if (!op.has("generate_stats") && !op.has("is_inference")) {
     op.fail(Status::ATTRIBUTE_NOT_SET, "generate_stats must be given: true for training, false for inference");
   }
@@ -22,9 +25,7 @@ void infer(Inference& op) {
   op.shape_like("O", "Q", row_dims(op, op.dims("V").back()));
   for (const char* port : {"Stats", "Max", "Sum_exp"}) require_float_output(op, port, row_dims(op, 1));
   for (const char* port : {"Amax_S", "Amax_O"}) require_float_output(op, port, {1, 1, 1, 1});
-  for (const char* port : {"DESCALE_Q", "DESCALE_K", "DESCALE_V", "DESCALE_S", "SCALE_S", "SCALE_O"}) {
-    if (op.has(port)) op.require_broadcasts_to(port, {1, 1, 1, 1});
-  }
+  require_scalars(op, {"DESCALE_Q", "DESCALE_K", "DESCALE_V", "DESCALE_S", "SCALE_S", "SCALE_O"});
   if (op.has("BLOCK_MASK")) {
     using kernels::attention::kMaskBlock;
     const Dims scores = score_dims(op);
@@ -34,15 +35,8 @@ void infer(Inference& op) {
   }
 }
 
-void decompose(Lowering& op) {
-  auto attention = std::make_shared<AttentionForward>();
-  attention->q = token_input(op, "Q");
-  attention->k = token_input(op, "K");
-  attention->v = token_input(op, "V");
-  lower_options(op, *attention,
-                {.score = product_of(op, {"ATTN_SCALE", "DESCALE_Q", "DESCALE_K"}),
-                 .kept = product_of(op, {"SCALE_S", "DESCALE_S", "DESCALE_V"}),
-                 .output = product_of(op, {"SCALE_O"})});
+void lower_forward(Lowering& op, const std::shared_ptr<AttentionForward>& attention, const Scales& scales) {
+  lower_options(op, *attention, scales);
   if (op.has("BLOCK_MASK")) attention->block_mask = op.view("BLOCK_MASK");
   attention->o = token_output(op, "O");
   attention->stats = optional_token_output(op, "Stats");
@@ -69,6 +63,19 @@ std::vector<AttributeDef> forward_attributes() {
 std::vector<OutputDef> forward_outputs(const std::vector<OutputDef>& own) {
   return joined(joined({"O", output("Stats").when(generates_stats)}, own),
                 {output("Max").given(), output("Sum_exp").given(), output("RNG_DUMP").given()});
+}
+
+namespace {
+
+void decompose(Lowering& op) {
+  const auto attention = std::make_shared<AttentionForward>();
+  attention->q = token_input(op, "Q");
+  attention->k = token_input(op, "K");
+  attention->v = token_input(op, "V");
+  lower_forward(op, attention,
+                {.score = product_of(op, {"ATTN_SCALE", "DESCALE_Q", "DESCALE_K"}),
+                 .kept = product_of(op, {"SCALE_S", "DESCALE_S", "DESCALE_V"}),
+                 .output = product_of(op, {"SCALE_O"})});
 }
 
 const std::string kPythonParameters =
@@ -107,8 +114,8 @@ extern const OpDef kSdpa{
                        "set_paged_attention_k_table(PAGE_TABLE_K)", "set_paged_attention_v_table(PAGE_TABLE_V)",
                        "set_paged_attention_max_seq_len_kv(max_seq_len_kv)", "set_implementation(implementation)",
                        "set_unfuse_fma(unfuse_fma)"})},
-    .check = sdpa::check,
-    .infer = sdpa::infer,
+    .check = sdpa::check_forward,
+    .infer = sdpa::infer_forward,
     .decompose = sdpa::decompose,
 };
 
@@ -135,8 +142,8 @@ extern const OpDef kSdpaFp8{
               "sink_token=None, cu_seq_len_q=None, cu_seq_len_kv=None)"},
          .cpp_class = "SDPA_fp8_attributes = SDPA_attributes",
          .cpp_calls = {"sdpa_fp8(Q, K, V, DESCALE_Q, DESCALE_K, DESCALE_V, DESCALE_S, SCALE_S, SCALE_O)"}},
-    .check = sdpa::check,
-    .infer = sdpa::infer,
+    .check = sdpa::check_forward,
+    .infer = sdpa::infer_forward,
     .decompose = sdpa::decompose,
 };
 
