@@ -17,13 +17,17 @@ target_compile_definitions(treadle_objects PRIVATE
   TREADLE_VERSION="${PROJECT_VERSION}" TREADLE_LOGGING=$<BOOL:${TREADLE_LOGGING}>)
 target_compile_options(treadle_objects PRIVATE -Wall -Wextra -Wno-missing-field-initializers -Wno-unknown-pragmas)
 
+target_precompile_headers(treadle_objects PRIVATE
+  <algorithm> <array> <cmath> <functional> <map> <memory> <optional> <span> <string> <unordered_map> <variant> <vector>
+  <fmt/base.h>)
+
 # The CPU engine's loops are written for the vectoriser. Everything else runs once for each graph.
 file(GLOB cpu_sources engines/cpu/*.cpp)
 set(cpu_options -O3 -fno-math-errno -fno-trapping-math)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
   list(APPEND cpu_options -march=x86-64-v3)
 endif()
-set_source_files_properties(${cpu_sources} PROPERTIES COMPILE_OPTIONS "${cpu_options}")
+set_source_files_properties(${cpu_sources} PROPERTIES COMPILE_OPTIONS "${cpu_options}" SKIP_PRECOMPILE_HEADERS ON)
 
 add_library(treadle SHARED $<TARGET_OBJECTS:treadle_objects>)
 add_library(treadle_static STATIC $<TARGET_OBJECTS:treadle_objects>)

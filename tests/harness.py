@@ -177,7 +177,8 @@ class CheckedGraph(treadle.pygraph):
             tensor.set_is_bool_array(not output.is_bits)
         if output.offset:
             assert tensor.get_data_type() != data_type.NOT_SET, "an output with an offset needs its type"
-            self._aligned(tensor, Layout([1], [1], numpy_type(tensor.get_data_type()), output.offset).start)
+            layout = Layout([1], [1], numpy_type(tensor.get_data_type()), output.offset, output.is_bits)
+            self._aligned(tensor, layout.start)
         return tensor.set_output(True)
 
     def run(self, *outputs, engine=None, plan=None):
