@@ -201,21 +201,33 @@ def test_convolution_and_relu_in_plain_nchw(device, rng, dtype):
     np.testing.assert_allclose(y, exact, rtol=epsilon(dtype), atol=3e-5)
 
 
-@pytest.mark.slow
 @pytest.mark.devices("cpu", "cuda")
-def test_a_large_convolution_works_through_its_batch_in_pieces(device, rng):
-    x, w = rng.integers(-1, 2, (5, 2, 6000)).astype(F32), rng.integers(-1, 2, (3, 2, 2500)).astype(F32)
-    conv, settings = (
-        ref.Convolution(x.shape, w.shape, [0], [0], [1], [1]),
-        {"padding": [0], "stride": [1], "dilation": [1]},
-    )
+@pytest.mark.parametrize(("batch", "length"), [(5, 9000), (1, 34000)], ids=["by_samples", "by_planes"])
+@pytest.mark.slow
+def test_a_large_convolution_is_done_in_pieces(device, rng, batch, length):
+    x, w = rng.integers(-1, 2, (batch, 2, length)).astype(F32), rng.integers(-1, 2, (2, 2, 2500)).astype(F32)
+    conv = ref.Convolution(x.shape, w.shape, [3], [3], [2], [1])
+    settings = {"padding": [3], "stride": [2], "dilation": [1]}
     dy = rng.integers(-1, 2, conv.result).astype(F32)
     g = device.graph()
-    y = g.output(g.conv_fprop(g.input(x), g.input(w), **settings), F32)
-    y, dw = g.run(y, g.output(g.conv_wgrad(g.input(x), g.input(dy), **settings), like=w))
+    y, dx, dw = g.run(
+        g.output(g.conv_fprop(g.input(x), g.input(w), **settings), F32),
+        g.output(g.conv_dgrad(g.input(dy), g.input(w), **settings), like=x),
+        g.output(g.conv_wgrad(g.input(x), g.input(dy), **settings), like=w),
+    )
     np.testing.assert_array_equal(y, conv.forward(x, w))
+    np.testing.assert_array_equal(dx, conv.data_gradient(dy, w))
     np.testing.assert_array_equal(dw, conv.weight_gradient(x, dy))
-    assert g.get_workspace_size() < 5 * 3501 * 5000 * 4
+    assert g.explain().count("matmul fp32") >= 6
+
+
+def test_the_workspace_of_a_huge_convolution_is_less_than_its_input():
+    g = treadle.pygraph(io_data_type=F32, handle=treadle.create_handle("cpu"))
+    g.conv_fprop(
+        declare(g, 1, 128, 128, 363, 363), declare(g, 128, 128, 3, 3, 3), [1] * 3, [1] * 3, [1] * 3
+    ).set_output(True)
+    g.create_execution_plans()
+    assert g.get_workspace_size() < 128 * 128 * 363 * 363 * F32.itemsize
 
 
 def test_doubling_by_the_originals_fractions(device, rng):

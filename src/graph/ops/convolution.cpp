@@ -9,8 +9,8 @@ namespace treadle {
 namespace {
 
 constexpr int64_t kLargestSetting = 1 << 24;
-// The batch is cut so that the windows of one piece take about this much workspace.
-constexpr int64_t kWindowBytes = int64_t{256} << 20, kMaxPieces = 64;
+// The work is cut so that the windows of one piece take about this much workspace.
+constexpr int64_t kWindowBytes = int64_t{256} << 20, kMaxPieces = 1024;
 
 /// What the image, the filter and the result are called in one pass.
 struct Ports {
@@ -81,6 +81,15 @@ struct Geometry {
   }
 };
 
+/// Some samples of a tensor, and some of its planes along the first spatial axis.
+struct Piece {
+  int64_t first_sample, samples, first_plane, planes;
+
+  Value samples_of(Value tensor) const { return slice(tensor, 0, first_sample, samples); }
+  Value of(Value tensor) const { return slice(samples_of(tensor), 2, first_plane, planes); }
+  View of(const View& view) const { return view.slice(0, first_sample, samples).slice(2, first_plane, planes); }
+};
+
 /// The steps between tensors in the (batch, channel, spatial...) form and matrices, one for each group.
 class Unfolder {
  public:
@@ -106,10 +115,12 @@ class Unfolder {
 
   /// [group, pixel of the result, (tap, channel)] from the image; or, transposed, [group, pixel of the image, (tap,
   /// filter)] from the result's gradient.
-  Value windows(Value source, bool is_transposed) const {
+  Value windows(Value source, bool is_transposed, const Piece& piece) const {
     if (geometry_.is_pointwise()) return pixels(source);
-    const Dims from = source.dims(), positions = spatial(is_transposed ? geometry_.image : geometry_.result),
-               taps = spatial(geometry_.filter);
+    source = piece.samples_of(source);
+    const Dims from = source.dims(), taps = spatial(geometry_.filter);
+    Dims positions = spatial(is_transposed ? geometry_.image : geometry_.result);
+    positions[0] = piece.planes;
     const int64_t channels = from[1] / geometry_.groups;
     const Dims dims = joined({{geometry_.groups, from[0]}, positions, taps, {channels}});
     std::vector<Value> indices{builder_.coordinate(dims, 1),
@@ -118,8 +129,10 @@ class Unfolder {
       const int64_t stride = geometry_.stride[axis], dilation = geometry_.dilation[axis];
       const int64_t tap_step = geometry_.is_flipped ? -dilation : dilation;
       const int64_t first = (geometry_.is_flipped ? (taps[axis] - 1) * dilation : 0) - geometry_.padding[axis];
-      Value index = is_transposed ? two_axis_index(dims, 2 + axis, 1, 2 + rank_ + axis, -tap_step, -first)
-                                  : two_axis_index(dims, 2 + axis, stride, 2 + rank_ + axis, tap_step, first);
+      const int64_t skipped = axis == 0 ? piece.first_plane : 0;
+      Value index = is_transposed
+                        ? two_axis_index(dims, 2 + axis, 1, 2 + rank_ + axis, -tap_step, skipped - first)
+                        : two_axis_index(dims, 2 + axis, stride, 2 + rank_ + axis, tap_step, first + skipped * stride);
       if (is_transposed && stride > 1) {
         const Value quotient = index / static_cast<double>(stride);
         index = select(equal(quotient * static_cast<double>(stride), index), quotient, -1);
@@ -146,21 +159,23 @@ class Unfolder {
                    inverse(channels_last_order(rank_of(dims))));
   }
 
-  /// Calls `visit(first, count)` for each piece of the batch, at least once.
-  template <class Visit>
-  void for_each_piece(Value source, const Dims& positions, Visit visit) const {
-    const int64_t batch = geometry_.image[0];
-    const double sample_bytes = static_cast<double>(bytes_of(source.dtype(), source.dims()[1])) *
-                                static_cast<double>(volume(spatial(positions))) *
-                                static_cast<double>(volume(spatial(geometry_.filter)));
-    if (sample_bytes * static_cast<double>(batch) > 0x1p50)
-      fail(Status::GRAPH_NOT_SUPPORTED, "its windows take over the limit of 2^50 bytes");
-    const int64_t samples =
-        geometry_.is_pointwise()
-            ? batch
-            : std::max(static_cast<int64_t>(kWindowBytes / std::max(sample_bytes, 1.0)), ceil_div(batch, kMaxPieces));
-    for (int64_t first = 0; first < std::max<int64_t>(batch, 1); first += std::max<int64_t>(samples, 1))
-      visit(first, std::min(samples, batch - first));
+  /// Of a tensor with these dims, each of whose pixels has a window on `source`. There is at least one.
+  std::vector<Piece> pieces(Value source, const Dims& dims) const {
+    const int64_t batch = dims[0], planes = dims[2];
+    const double bytes = static_cast<double>(bytes_of(source.dtype(), source.dims()[1])) *
+                         static_cast<double>(volume(dims, ~axis_bit(1))) *
+                         static_cast<double>(volume(spatial(geometry_.filter)));
+    if (bytes > 0x1p50) fail(Status::GRAPH_NOT_SUPPORTED, "its windows take over the limit of 2^50 bytes");
+    const int64_t wanted = std::min(ceil_div(static_cast<int64_t>(bytes), kWindowBytes), kMaxPieces);
+    if (wanted <= 1 || geometry_.is_pointwise()) return {{0, batch, 0, planes}};
+    const int64_t samples = ceil_div(batch, wanted), thickness = ceil_div(planes, ceil_div(wanted, batch));
+    std::vector<Piece> pieces;
+    for (int64_t sample = 0; sample < batch; sample += samples) {
+      for (int64_t plane = 0; plane < planes; plane += thickness) {
+        pieces.push_back({sample, std::min(samples, batch - sample), plane, std::min(thickness, planes - plane)});
+      }
+    }
+    return pieces;
   }
 
  private:
@@ -195,26 +210,27 @@ void correlate(Lowering& op, Ports ports, std::string_view input, std::string_vi
   const Unfolder unfolder(op, ports);
   const bool is_transposed = output == ports.image;
   const Value source = op.raw(input), filter = unfolder.filter_matrix(op.raw("W"), is_transposed);
-  std::vector<std::pair<int64_t, Value>> pieces;
-  unfolder.for_each_piece(source, op.dims(output), [&](int64_t first, int64_t count) {
-    const Value product =
-        matmul(unfolder.windows(slice(source, 0, first, count), is_transposed), filter, op.compute_dtype());
+  const std::vector<Piece> pieces = unfolder.pieces(source, op.dims(output));
+  for (const Piece& piece : pieces) {
+    const Value product = matmul(unfolder.windows(source, is_transposed, piece), filter, op.compute_dtype());
     Dims dims = op.dims(output);
-    dims[0] = count;
-    pieces.emplace_back(count, unfolder.tensor_of(cast(product, op.tensor(output).dtype), dims));
-  });
-  op.out_in_pieces(output, 0, pieces);
+    dims[0] = piece.samples;
+    dims[2] = piece.planes;
+    const Value result = unfolder.tensor_of(cast(product, op.tensor(output).dtype), dims);
+    if (pieces.size() == 1) return op.out(output, result);
+    op.builder().store(result, piece.of(op.destination(output)));
+  }
 }
 
 void decompose_weight_gradient(Lowering& op) {
   const Unfolder unfolder(op, kWeightGradient);
   const Value x = op.raw("X"), dy = op.raw("DY");
   Value total;
-  unfolder.for_each_piece(x, dy.dims(), [&](int64_t first, int64_t count) {
-    const Value product = matmul(permute(unfolder.pixels(slice(dy, 0, first, count)), {0, 2, 1}),
-                                 unfolder.windows(slice(x, 0, first, count), false), op.compute_dtype());
+  for (const Piece& piece : unfolder.pieces(x, dy.dims())) {
+    const Value product = matmul(permute(unfolder.pixels(piece.of(dy)), {0, 2, 1}), unfolder.windows(x, false, piece),
+                                 op.compute_dtype());
     total = total ? total + product : product;
-  });
+  }
   op.out("DW", unfolder.filter_of(cast(total, op.tensor("DW").dtype)));
 }
 
