@@ -149,8 +149,8 @@ class RandomGraph:
     ):
         """Adds `build(*tensors, compute_data_type=)`, whose outputs must be `reference(*arrays)`.
 
-        `error` is how many rounding errors of the compute type each input and the result may be off by; 0 means that the
-        op is exact. `floor` is an absolute error on top, or a list of them. Results past `bound` are rejected.
+        `error` is how many rounding errors of the compute type each input and the result may be off by; 0 means that
+        the op is exact. `floor` is an absolute error on top, or a list of them. Results past `bound` are rejected.
         With `compute` None the op only moves elements.
         """
         known = [

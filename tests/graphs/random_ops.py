@@ -4,7 +4,7 @@ import inspect
 
 import numpy as np
 import references as ref
-from number_formats import BF16, BOOL, COMPLEX, E2M1, E4M3, E5M2, E8M0, F16, F32, I4, I8, I32, I64, INTEGERS, epsilon
+from number_formats import BF16, BOOL, COMPLEX, E2M1, E4M3, E5M2, E8M0, F16, F32, I4, I8, I32, I64, INTEGERS
 from products import plain_layer, sigmoid
 from random_graph import epsilon_of, require
 
@@ -491,25 +491,4 @@ def dequantize(r, op):
         lambda x, scales: x * ref.stretched(scales, block, x.shape),
         method(r, op, block_size=block[-2:]),
         error=0,
-    )
-
-
-@grows("sdpa")
-def attention(r, op):
-    q = r.pick([4], least=1)
-    require(q.dtype in (F32, F16, BF16) and np.abs(q.exact).max() < 8)
-    batch, heads, queries, depth = q.shape
-    shared, keys, causal = r.choice([1, heads]), r.extent(1), r.chance(0.5)
-    require(batch * heads * queries * keys < 200000)
-    k, v = (r.fresh((batch, shared, keys, n), q.dtype) for n in (depth, r.choice([depth, 8])))
-    shape, scale = (batch, heads, queries, v.shape[3]), 1 / depth
-    r.add(
-        op,
-        [q, k, v],
-        lambda *x: ref.attention(*x, scale, causal),
-        lambda *x, **settings: r.graph.sdpa(
-            *x, generate_stats=False, attn_scale=scale, use_causal_mask=causal, **settings
-        )[0].set_dim(shape),
-        floor=(epsilon(q.dtype) + 1e-6) * np.abs(v.exact).max(),
-        dtypes=[r.choice([q.dtype, F32])],
     )

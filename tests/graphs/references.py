@@ -247,10 +247,32 @@ def uniform(seed, offset, count):
     return (np.array(words, np.int64) >> 8 | 1) / 2**24
 
 
-def attention_weights(q, k, scale, causal):
+def attention_scores(q, k, scale, causal):
     scores = scale * q @ np.repeat(k, q.shape[1] // k.shape[1], 1).swapaxes(2, 3)
-    return softmax(np.where(np.tri(*scores.shape[2:], dtype=bool) | (not causal), scores, -np.inf), 3)
+    return np.where(np.tri(*scores.shape[2:], dtype=bool) | (not causal), scores, -np.inf)
 
 
 def attention(q, k, v, scale, causal):
-    return attention_weights(q, k, scale, causal) @ np.repeat(v, q.shape[1] // v.shape[1], 1)
+    return softmax(attention_scores(q, k, scale, causal), 3) @ np.repeat(v, q.shape[1] // v.shape[1], 1)
+
+
+def attention_backward(weights, q, k, v, o, do, scale):
+    """For K and V with one head, or with as many as Q."""
+    scores = scale * weights * (do @ v.swapaxes(2, 3) - (do * o).sum(3, keepdims=True))
+    return scores @ k, sum_to(scores.swapaxes(2, 3) @ q, k.shape), sum_to(weights.swapaxes(2, 3) @ do, v.shape)
+
+
+def expert_layer(x, up, down, ids, shares, dy, bound=False):
+    """Y, and the gradients of X, both weights and the shares. With `bound`, the gate is open whatever its sign."""
+    gate, value = np.split(np.einsum("td,tknd->tkn", x, up[ids]), 2, 2)
+    opened, slope = (gate, 1.1) if bound else (gate * sigmoid(gate), swish_backward(1, gate))
+    hidden, back = opened * value, np.einsum("td,tkdn->tkn", dy, down[ids])
+    projection = shares[..., None] * np.concatenate([back * value * slope, back * opened], 2)
+    owners = np.eye(len(up))[ids]
+    return (
+        np.einsum("tk,tkn,tkdn->td", shares, hidden, down[ids]),
+        np.einsum("tkn,tknd->td", projection, up[ids]),
+        np.einsum("tke,tkn,td->end", owners, projection, x, optimize=True),
+        np.einsum("tke,tkn,td->edn", owners, shares[..., None] * hidden, dy, optimize=True),
+        (back * hidden).sum(2),
+    )

@@ -1,16 +1,23 @@
 """Seeded random valid graphs: none may be refused, and none may differ from the float64 reference."""
 
 import contextlib
+import ctypes
+import json
+from pathlib import Path
 
 import numpy as np
 import pytest
+import random_layers  # noqa: F401  # Adds its growers.
 from number_formats import ALL_TYPES, widen
 from random_graph import RandomGraph, RejectedError
 from random_ops import GROWERS
 from references import POINTWISE
 
+import treadle
+
+SHARES = 32
 # Each graph compiles kernels of its own, which the emulated device does slowly.
-GRAPHS = {"cpu": 600, "emulated": 12, "cuda": 2000}
+GRAPHS = {"cpu": 600, "emulated": SHARES, "cuda": 2000}
 SLOW_GRAPHS = {"cpu": 10000, "emulated": 300, "cuda": 2000}
 OPS = list(GROWERS)
 OTHER_OPS = [op for op in OPS if op not in POINTWISE]
@@ -37,22 +44,33 @@ def check(r, seed):
         assert result.shape == value.shape, f"seed {seed}"
         wrong = ~(np.abs(widen(result) - value.exact) <= value.slack)
         assert not wrong.any(), (
-            f"seed {seed}: '{value.tensor.get_name()}' ({value.dtype}, {value.shape}) is wrong at {wrong.sum()} places, first "
-            f"{np.argwhere(wrong)[0]}: {widen(result)[wrong][0]}, not {value.exact[wrong][0]} +- {value.slack[wrong][0]}\n{r.graph.explain()}"
+            f"seed {seed}: '{value.tensor.get_name()}' ({value.dtype}, {value.shape}) is wrong at {wrong.sum()} "
+            f"places, first {np.argwhere(wrong)[0]}: {widen(result)[wrong][0]}, "
+            f"not {value.exact[wrong][0]} +- {value.slack[wrong][0]}\n{r.graph.explain()}"
         )
+
+
+def library_ops():
+    report = ctypes.c_char_p()
+    ctypes.CDLL(str(Path(treadle.__file__).with_name("libtreadle.so"))).treadle_report(0, ctypes.byref(report))
+    return {op["name"] for op in json.loads(report.value)["ops"]}
 
 
 def seeds_for(device, slow):
     return range((SLOW_GRAPHS if slow else GRAPHS)[device.name])
 
 
-@pytest.mark.parametrize("share", range(100))
+@pytest.mark.parametrize("share", range(SHARES))
 def test_random_graphs_match_the_reference(device, slow, share):
-    for seed in seeds_for(device, slow)[share::100]:
+    for seed in seeds_for(device, slow)[share::SHARES]:
         check(grow(device, seed), seed)
 
 
 @pytest.mark.devices("cpu", "cuda")
 def test_the_first_random_graphs_cover_every_op_and_type(device):
-    covered = set().union(*(grow(device, seed).covered for seed in range(GRAPHS["cpu"])))
-    assert not {*OPS, *ALL_TYPES} - covered
+    covered = set()
+    for seed in range(GRAPHS["cpu"]):
+        r = grow(device, seed)
+        r.outputs()
+        covered |= r.covered | {node["op"] for node in json.loads(repr(r.graph))["nodes"]}
+    assert not {*OPS, *ALL_TYPES, *library_ops()} - covered

@@ -11,6 +11,7 @@ from pathlib import Path
 import layer
 import numpy as np
 import pytest
+import random_layers  # noqa: F401  # Adds its growers.
 from random_graph import RandomGraph, RejectedError
 from random_ops import GROWERS
 from references import POINTWISE
