@@ -76,7 +76,12 @@ class Epilogue {
   }
 
   TREADLE_DEVICE void run(typename T::Sums& sums) {
-    for_each_index<T::kBands>([&](auto band) { run_band(band.kValue, sums[band.kValue]); });
+    // The common case gets straight code of its own, since the instruction cache holds only about one tile's epilogue.
+    if constexpr (kMayUseTma && T::kUnrollsEpilogue) {
+      if (is_all_boxes())
+        return for_each_index<T::kBands>([&](auto band) { run_band<decltype(band)::kValue, true>(sums[band.kValue]); });
+    }
+    for_each_index<T::kBands>([&](auto band) { run_band<decltype(band)::kValue, false>(sums[band.kValue]); });
   }
 
   /// Shared memory must outlive the stores that read it.
@@ -309,11 +314,22 @@ class Epilogue {
     return has_map;
   }
 
-  template <int kIndex>
+  /// Whether every chunk is inside the product, and every staged store goes by TMA.
+  TREADLE_DEVICE bool is_all_boxes() const {
+    bool has_maps = true;
+    for_each_index<kOperands>([&](auto index) {
+      constexpr int kIndex = decltype(index)::kValue;
+      if constexpr (kIsStaged<kIndex, Role::kStore>) has_maps &= p_.staged[kStagedPosition<kIndex>].has_map;
+    });
+    return has_maps && work_.column + T::kTileColumns == work_.column_end &&
+           band_row(T::kBands - 1) + kChunkRows <= work_.row_end;
+  }
+
+  template <int kIndex, bool kAllBoxes>
   TREADLE_DEVICE void flush(int band, int column, bool suits_tma) const {
     const auto chunk = staged<kIndex>(stored_chunks_);
     if constexpr (kMayUseTma) {
-      if (suits_tma && p_.staged[kStagedPosition<kIndex>].has_map) {
+      if (kAllBoxes || (suits_tma && p_.staged[kStagedPosition<kIndex>].has_map)) {
         int at[kRank] = {column, band_row(band)};
 #pragma unroll
         for (int axis = 2; axis < kRank; ++axis) at[axis] = origin_.coordinates[kRank - 1 - axis];
@@ -324,6 +340,7 @@ class Epilogue {
     chunk.flush(global<kIndex>(column), [&](int row) { return result_row(band, row); });
   }
 
+  template <bool kAllBoxes>
   TREADLE_DEVICE void run_chunk(int band, int chunk, const typename T::Band& sums, const int (&rows)[2]) {
     const int column = work_.column + chunk * kChunkColumns;
     if (ptx::elect_one()) ptx::bulk_wait_read<T::kStoreBuffers - 1>();
@@ -335,11 +352,12 @@ class Epilogue {
       Body::run(io);
     }
     const bool suits_tma = is_box(band, column);
-    if (suits_tma && has_any_map()) ptx::fence_proxy_async();  // It waits for earlier stores, so only if need be.
+    if (kAllBoxes || (suits_tma && has_any_map()))
+      ptx::fence_proxy_async();  // It waits for earlier stores, so only if need be.
     ptx::sync_warp();
     for_each_index<kOperands>([&](auto index) {
       if constexpr (kIsStaged<decltype(index)::kValue, Role::kStore>)
-        flush<decltype(index)::kValue>(band, column, suits_tma);
+        flush<decltype(index)::kValue, kAllBoxes>(band, column, suits_tma);
     });
     if (ptx::elect_one()) ptx::bulk_commit();
     ++stored_chunks_;
@@ -363,24 +381,28 @@ class Epilogue {
     });
   }
 
-  TREADLE_DEVICE void run_band(int band, typename T::Band& sums) {
-    const int rows[2] = {thread_row(band, 0), thread_row(band, 1)};
-    const bool has_rows = band_row(band) < work_.row_end;
+  template <int kBand, bool kAllBoxes>
+  TREADLE_DEVICE void run_band(typename T::Band& sums) {
+    const int rows[2] = {thread_row(kBand, 0), thread_row(kBand, 1)};
+    const bool has_rows = kAllBoxes || band_row(kBand) < work_.row_end;
     for_each_index<kReductions>([&](auto index) {
       using Partial = TypeAt<decltype(index)::kValue, typename T::Partials>;
       states_[index.kValue][0] = states_[index.kValue][1] = Partial::identity();
     });
-    constexpr int kUnrolled = T::kUnrollsEpilogue ? kChunks : 1;
+    // A loop keeps all the sums alive until its end, which the first band of the largest tiles cannot afford.
+    constexpr bool kIsCrowded = (T::kBands - kBand) * T::Band::kRegisters > 128;
+    constexpr int kUnrolled = kAllBoxes || kIsCrowded || (!kMayUseTma && T::kUnrollsEpilogue) ? kChunks : 1;
 #pragma unroll kUnrolled
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       if constexpr (kHasStagedLoads) ptx::copy_async_wait<kHoldsAllChunks ? 0 : T::kLoadBuffers - 1>();
-      if (has_rows && work_.column + chunk * kChunkColumns < work_.column_end) run_chunk(band, chunk, sums, rows);
-      if constexpr (!kHoldsAllChunks) fetch(band * kChunks + chunk + T::kLoadBuffers);
+      if (kAllBoxes || (has_rows && work_.column + chunk * kChunkColumns < work_.column_end))
+        run_chunk<kAllBoxes>(kBand, chunk, sums, rows);
+      if constexpr (!kHoldsAllChunks) fetch(kBand * kChunks + chunk + T::kLoadBuffers);
       advance(sums);
     }
     for_each_index<kReductions>([&](auto index) {
       using Partial = TypeAt<decltype(index)::kValue, typename T::Partials>;
-      if (has_rows) Partial::finish(states_[index.kValue], partial_place(index.kValue, band), rows);
+      if (has_rows) Partial::finish(states_[index.kValue], partial_place(index.kValue, kBand), rows);
     });
   }
 

@@ -76,30 +76,30 @@ struct GenericParams {
 // ---- Repacking ----
 
 inline constexpr int kRepackThreads = 256;
-inline constexpr int kRepackPiecesPerThread = 2;
+inline constexpr int kRepackPieces = 4;  ///< Of 16 bytes, for each thread.
 inline constexpr int kMaxRepackJobs = 3;
 
-/// Writes [plane][batch][outer][inner], in pieces of 16 bytes.
+/// Writes [plane][batch][outer][inner].
 struct RepackJob {
-  StridedParams from;  ///< Its axes are outer and inner.
-  StridedParams scales;
-  Divisor block_extents[2];
   void* to;
   int64_t plane_pieces;
   int outer_extent, inner_extent;
   int row_pieces;  ///< From one row of `to` to the next.
   bool reads_vectors;
-  /// Threads take the pieces down a strip of rows, then along it. Strips are one row high unless they transpose.
-  Divisor strip_rows, strip_pieces, strips;
+  /// Threads lie down a strip of rows, then along it. Strips are one row high unless they transpose.
+  Divisor strip_rows, row_threads, strips;
   /// Rows that are picked many times are copied a slab of columns at a time, which stays in L2.
   Divisor slabs;
-  int piece_count;
-  int first_block;
+  int thread_count;
+  StridedParams from;  ///< Its axes are outer and inner.
+  StridedParams scales;
+  Divisor block_extents[2];
 };
 
 struct RepackParams {
-  RepackJob jobs[kMaxRepackJobs];
   int job_count;
+  int first_blocks[kMaxRepackJobs];
+  RepackJob jobs[kMaxRepackJobs];
 };
 
 // ---- Streaming ----
@@ -164,6 +164,7 @@ struct ScaleParams {
   const float* data;
   int strides[2];
   Divisor block_lines;
+  IndexParams lines;
   BatchAxis batch_axes[kMapBatchRank];
   int batch_strides[kMapBatchRank];
 };

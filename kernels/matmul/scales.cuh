@@ -2,7 +2,7 @@
 // wait behind all the loads that are in flight.
 #pragma once
 
-#include "fusion/vec.cuh"
+#include "matmul/addressing.cuh"
 #include "matmul/tiles.cuh"
 
 namespace treadle::kernels::matmul {
@@ -38,7 +38,7 @@ class ScaleLoader {
   static constexpr int kRowsPerLane = T::kTileRows / kWarpThreads;
 
   static TREADLE_DEVICE int line_offset(const ScaleParams& p, int batch, int line) {
-    int offset = p.block_lines.quotient(line) * p.strides[kLineAxis];
+    int offset = p.block_lines.quotient(max(selected(p.lines, line, true), 0)) * p.strides[kLineAxis];
 #pragma unroll
     for (int axis = 0; axis < kMapBatchRank; ++axis)
       offset += p.batch_axes[axis].coordinate(batch) * p.batch_strides[axis];

@@ -90,13 +90,13 @@ def test_gather_reads_zeros_for_an_index_out_of_range(device, slow, rng):
 @pytest.mark.slow
 @pytest.mark.devices("emulated", "cuda")
 def test_tokens_too_large_for_the_cache_are_gathered_in_slabs(device, rng):
-    tokens, weights = small_integers(rng, (1, 3100, 1048)), column_major(small_integers(rng, (1, 1048, 8)))
-    index = rng.integers(0, 3100, 3200)
+    tokens, weights = small_integers(rng, (1, 4100, 1048)), column_major(small_integers(rng, (1, 1048, 8)))
+    index = rng.integers(0, 4100, 4200)
     g = device.graph()
     inputs = (
         g.input(tokens, offset=1),
         g.input(weights),
-        g.input(offsets_of([3200], with_end=False)),
+        g.input(offsets_of([4200], with_end=False)),
         index_input(g, index),
     )
     out = g.output(g.moe_grouped_matmul(*inputs, mode=Mode.GATHER), BF16)
@@ -156,6 +156,21 @@ def test_offsets_out_of_order_or_range_touch_nothing_outside(device, rng):
     g = device.graph()
     out = g.moe_grouped_matmul(g.input(tokens), g.input(weights), g.input(offsets))
     assert_equal(g.run(g.output(out, BF16)), grouped_product(tokens, weights, [20, 30, 0]))
+
+
+@pytest.mark.devices("cuda")
+def test_more_than_two_to_the_31_elements(device):
+    torch = pytest.importorskip("torch")
+    rows, experts = 524416, 8
+    tokens = torch.randint(-2, 3, (1, rows, 4096), dtype=torch.bfloat16, device="cuda")
+    weights = torch.randint(-2, 3, (experts, 128, 4096), dtype=torch.bfloat16, device="cuda").mT
+    offsets = torch.arange(0, rows, rows // experts, dtype=torch.int32, device="cuda").view(-1, 1, 1)
+    with treadle.Graph(handle=device.handle) as graph:
+        out = graph.moe_grouped_matmul(tokens, weights, offsets).set_output(True)
+    graph.set_io_tuples([tokens, weights, offsets], [out])
+    result = graph(tokens, weights, offsets)
+    torch.cuda.synchronize()
+    assert torch.equal(result[0, -128:], (tokens[0, -128:].double() @ weights[-1].double()).bfloat16())
 
 
 @pytest.mark.devices("cpu")

@@ -149,6 +149,22 @@ def test_scaled_experts(device, slow, rng, gathers):
     )
     expected = np.vstack([rows[:141] @ matrices[0], rows[141:] @ matrices[2]])
     assert_equal(g.run(g.output(out, np.float32), engine=HOPPER)[0], expected)
+    assert not device.is_gpu or "e4m3" in g.explain()
+
+
+def test_gated_scaled_products_stay_in_fp8(device, slow, rng):
+    skip_unless_slow_on_emulator(device, slow)
+    blocks = (1, 128), (128, 128), (128, 128)
+    data = small_integers(rng, (1, 70, 256), E4M3), *column_major(small_integers(rng, (2, 1, 256, 128), E4M3))
+    scaled = [
+        (values, scales_for(rng, values, block, np.float32), block) for values, block in zip(data, blocks, strict=True)
+    ]
+    g = device.graph()
+    x, gate, value = (scaled_input(g, *parts) for parts in scaled)
+    result = g.run(g.output(g.sub(g.matmul(x, gate), g.matmul(x, value)), np.float32), engine=HOPPER)
+    x, gate, value = (dequantized(*parts) for parts in scaled)
+    assert_equal(result, x @ gate - x @ value)
+    assert not device.is_gpu or g.explain().count("matmul e4m3") == 2
 
 
 def test_scales_of_rows_and_columns_move_behind_the_product(device, slow, rng):

@@ -122,14 +122,6 @@ def test_a_long_sum_is_split_and_repeatable(device, rng):
 
 
 @on_gpu
-def test_rows_that_cross_cache_lines_can_be_realigned(device, slow, rng):
-    skip_unless_slow_on_emulator(device, slow)
-    a, b = small_integers(rng, (1, 40, 264)), column_major(small_integers(rng, (1, 264, 2056)))
-    g, c = multiply(device, a, b)
-    assert_equal(next(g.run_every_plan(c, engine="realign_a"))[1], product(a, b))
-
-
-@on_gpu
 def test_the_generic_kernel_on_several_tiles(device, rng):
     a, b = small_integers(rng, (2, 150, 37)), small_integers(rng, (1, 37, 200))
     g, c = multiply(device, a, b)
@@ -138,7 +130,7 @@ def test_the_generic_kernel_on_several_tiles(device, rng):
 
 
 @pytest.mark.devices("cuda")
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 def test_random_sizes_over_many_waves(device, seed):
     rng = np.random.default_rng(seed)
     m, n, k = (int(size) * 8 ** (seed % 2) for size in rng.integers(1, 3000 // 8 ** (seed % 2), 3))

@@ -43,7 +43,7 @@ Dims batch_coordinates(const Dims& dims, int64_t batch) {
   return coordinates;
 }
 
-/// Part of a factor, widened and laid out in the order in which it is read.
+/// Part of a factor: in place if that has the type of the sums, else widened in the order in which it is read.
 template <class T>
 class Panel {
  public:
@@ -56,7 +56,6 @@ class Panel {
   void read(int64_t batch, Range rows, Range columns) {
     rows_ = rows.size();
     columns_ = columns.size();
-    values_.resize(rows_ * columns_);
     const Range outer = is_row_major() ? rows : columns;
     const Range inner = is_row_major() ? columns : rows;
     const Dims coordinates = batch_coordinates(factor_.view.dims, batch);
@@ -64,6 +63,16 @@ class Panel {
     for (size_t axis = 0; axis < coordinates.size(); ++axis) first += coordinates[axis] * factor_.view.strides[axis];
 
     const auto& selection = factor_.selection;
+    const View& view = factor_.view;
+    if (!selection && view.dtype == widened(view.dtype) && factor_.stride(1 - outer_axis_) == 1 &&
+        factor_.stride(outer_axis_) >= inner.size()) {
+      pitch_ = factor_.stride(outer_axis_);
+      data_ = reinterpret_cast<const T*>(addresses_[view.address()]) + first + outer.begin * pitch_;
+      return;
+    }
+    values_.resize(rows_ * columns_);
+    data_ = values_.data();
+    pitch_ = inner.size();
     for (int64_t i = outer.begin; i < outer.end; ++i) {
       T* to = &values_[(i - outer.begin) * inner.size()];
       const int64_t position = selection ? integer_at(selection->indices, addresses_, i) : i;
@@ -79,12 +88,13 @@ class Panel {
   int64_t rows() const { return rows_; }
   int64_t columns() const { return columns_; }
   T at(int64_t row, int64_t column) const {
-    return values_[is_row_major() ? row * columns_ + column : column * rows_ + row];
+    return data_[is_row_major() ? row * pitch_ + column : column * pitch_ + row];
   }
 
   template <int kOrder>
   auto matrix() const {
-    return Eigen::Map<const Eigen::Matrix<T, Eigen::Dynamic, Eigen::Dynamic, kOrder>>(values_.data(), rows_, columns_);
+    using Matrix = Eigen::Matrix<T, Eigen::Dynamic, Eigen::Dynamic, kOrder>;
+    return Eigen::Map<const Matrix, Eigen::Unaligned, Eigen::OuterStride<>>(data_, rows_, columns_, pitch_);
   }
 
  private:
@@ -102,7 +112,8 @@ class Panel {
   const Factor& factor_;
   const Addresses& addresses_;
   int outer_axis_;
-  int64_t rows_ = 0, columns_ = 0;
+  int64_t rows_ = 0, columns_ = 0, pitch_ = 0;
+  const T* data_ = nullptr;
   Aligned<T> values_;
 };
 

@@ -207,6 +207,7 @@ Partials::Partials(const Step& step, const Problem& problem, int tile_columns, c
 
 std::string Partials::source() const {
   std::vector<std::string> types;
+  types.reserve(entries_.size());
   for (const Entry& entry : entries_) {
     types.push_back(format("matmul::Partial<{}, {}, matmul::Over::{}>", entry.input.yield,
                            reducer_type(entry.input.reducer, entry.input.dtype), entry.over));

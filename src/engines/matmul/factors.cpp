@@ -26,13 +26,13 @@ int planes_of(Dtype from, Dtype to) {
 bool scales_stages(const Problem& problem) {
   constexpr int64_t kStageDepth = kDepthBytes, kLeastColumns = 128;
   const auto suits = [&](const Factor& factor) {
-    if (!factor.scales || factor.selection || !is_fp8(factor.view.dtype)) return false;
+    if (!factor.scales || !is_fp8(factor.view.dtype)) return false;
     const View& scales = factor.scales->view;
     return scales.dtype == Dtype::kFloat32 && factor.scales->block_columns == kStageDepth &&
            span_of(scales.dims, scales.strides) <= INT32_MAX && batch_steps_of(scales).axes.size() <= kMapBatchRank;
   };
-  return problem.b.size() == 1 && suits(problem.a) && suits(problem.b[0]) &&
-         problem.b[0].scales->block_rows % kLeastColumns == 0 && problem.grouping() != Grouping::kDepth;
+  return suits(problem.a) && suits(problem.b[0]) && problem.b[0].scales->block_rows % kLeastColumns == 0 &&
+         problem.grouping() != Grouping::kDepth;
 }
 
 std::vector<Format> formats_of(const Problem& problem) {
@@ -43,7 +43,11 @@ std::vector<Format> formats_of(const Problem& problem) {
   // Runs of depth need the depth on the outer axis, and only 16-bit operands can have it there.
   const bool needs_16_bits = problem.grouping() == Grouping::kDepth;
 
-  if (scales_stages(problem)) return {{problem.a.view.dtype, problem.b[0].view.dtype, Summation::kScaled}};
+  if (scales_stages(problem)) {
+    // Two such products are much faster one after the other than together in fp32.
+    if (problem.b.size() > 1) return {};
+    return {{problem.a.view.dtype, problem.b[0].view.dtype, Summation::kScaled}};
+  }
   if (problem.sum_dtype == kInt32 && !needs_16_bits && both([](Dtype x) { return x == kInt8 || x == kInt4; })) {
     return {{kInt8, kInt8}};
   }
@@ -88,26 +92,6 @@ bool suits_gather(const Factor& a, Dtype dtype) {
          a.stride(kLineAxis) <= INT32_MAX && batch_steps_of(a.view).axes.empty();
 }
 
-/// TMA is several times slower on rows that cross cache lines. A copy can pay if each row is then used many times.
-bool suits_realigning(const Factor& factor, Dtype dtype, bool is_k_major, int64_t uses) {
-  constexpr int64_t kFewestUses = 2048;
-  const Factor rows = outer_by_inner(factor, is_k_major);
-  return uses >= kFewestUses && rows.view.dtype == dtype && suits_tma(rows) &&
-         bytes_of(dtype, rows.stride(0)) % kLineBytes != 0 && bytes_of(dtype, rows.extent(1)) > kLongRowBytes;
-}
-
-bool is_worth_offering(Handling handling, const Problem& problem, const Format& format, bool a_is_k_major,
-                       bool b_is_k_major) {
-  switch (handling) {
-    case Handling::kGathersA:
-      return format.a != Dtype::kFloat32 && suits_gather(problem.a, format.a);  // TMA rounds tf32.
-    case Handling::kRealignsA: return suits_realigning(problem.a, format.a, a_is_k_major, problem.columns());
-    case Handling::kRealignsB:
-      return !problem.groups && suits_realigning(problem.b[0], format.b, b_is_k_major, problem.rows());
-    default: return true;
-  }
-}
-
 /// One entry for all the batch entries that share a matrix, unless TMA would then have too many axes to follow.
 Factor distinct_entries(const Factor& factor) {
   Factor distinct = factor;
@@ -121,10 +105,10 @@ Factor distinct_entries(const Factor& factor) {
   return batch_steps_of(packed.broadcast_to(factor.view.dims)).axes.size() <= kMapBatchRank ? distinct : factor;
 }
 
-PackedFactor pack(Factor factor, Dtype dtype, bool is_k_major, PackedFactors& all, bool always_copies) {
+PackedFactor pack(Factor factor, Dtype dtype, bool is_k_major, PackedFactors& all) {
   if (all.summation == Summation::kScaled) factor.scales.reset();
   const Factor rows = outer_by_inner(factor, is_k_major);
-  if (!always_copies && factor.view.dtype == dtype && suits_tma(rows)) return {factor.view, is_k_major};
+  if (factor.view.dtype == dtype && suits_tma(rows)) return {factor.view, is_k_major};
 
   Dims padded = distinct_entries(rows).view.dims;
   View packed{.dtype = dtype, .offset = all.scratch_bytes / bytes_of(dtype), .dims = padded};
@@ -140,7 +124,7 @@ PackedFactor pack(Factor factor, Dtype dtype, bool is_k_major, PackedFactors& al
 }
 
 int64_t slabs_of(const Factor& rows) {
-  constexpr int64_t kSlabBytes = 6 << 20, kLeastRowBytes = 512;
+  constexpr int64_t kSlabBytes = 8 << 20, kLeastRowBytes = 1024;
   if (!rows.selection || rows.selection->axis != 0 || rows.extent(0) <= rows.selection->limit) return 1;
   const int64_t row_bytes = bytes_of(rows.view.dtype, rows.extent(1));
   const int64_t slabs = std::min(ceil_div(row_bytes * rows.selection->limit, kSlabBytes), row_bytes / kLeastRowBytes);
@@ -156,18 +140,19 @@ int64_t bind_job(Binder& binder, RepackJob& job, const PackedFactor& factor) {
   const int strip_rows = from.stride(0) == 1 && from.stride(1) != 1 ? kTransposingRows : 1;
   const int64_t strips = ceil_div(from.extent(0), strip_rows);
   const int64_t slabs = slabs_of(from);
-  const int64_t pieces = ceil_div(from.extent(1), piece * slabs);
+  const int64_t row_threads = ceil_div(from.extent(1), piece * slabs * kRepackPieces);
 
   job.plane_pieces = factor.plane_stride / piece;
   job.outer_extent = static_cast<int>(from.extent(0));
   job.inner_extent = static_cast<int>(from.extent(1));
   job.row_pieces = static_cast<int>(job.plane_pieces / (batches * from.extent(0)));
-  job.reads_vectors = has_aligned_rows(from);
+  job.reads_vectors =
+      has_aligned_rows(from) && from.extent(1) % piece == 0 && !(from.selection && from.selection->axis == 1);
   job.strip_rows = divisor(strip_rows);
-  job.strip_pieces = divisor(pieces);
+  job.row_threads = divisor(row_threads);
   job.strips = divisor(strips);
   job.slabs = divisor(slabs);
-  job.piece_count = static_cast<int>(batches * slabs * strips * strip_rows * pieces);
+  job.thread_count = static_cast<int>(batches * slabs * strips * strip_rows * row_threads);
   binder.bind(job.from, from.view, from.selection, job.reads_vectors ? kTmaAlignment : 1);
   if (from.scales) {
     binder.bind(job.scales, from.scales->view, std::nullopt);
@@ -175,7 +160,7 @@ int64_t bind_job(Binder& binder, RepackJob& job, const PackedFactor& factor) {
     job.block_extents[1] = divisor(from.scales->block_columns);
   }
   binder.bind(job.to, factor.view.address(), kTmaAlignment);
-  return ceil_div(job.piece_count, kRepackThreads * kRepackPiecesPerThread);
+  return ceil_div(job.thread_count, kRepackThreads);
 }
 
 std::string repack_config(const PackedFactor& factor) {
@@ -194,9 +179,8 @@ KernelCall repack_call(const std::vector<const PackedFactor*>& factors) {
   RepackParams params{};
   Binder binder(launch.arguments, &params);
   for (const PackedFactor* factor : factors) {
-    RepackJob& job = params.jobs[params.job_count++];
-    job.first_block = static_cast<int>(launch.blocks);
-    launch.blocks += bind_job(binder, job, *factor);
+    params.first_blocks[params.job_count] = static_cast<int>(launch.blocks);
+    launch.blocks += bind_job(binder, params.jobs[params.job_count++], *factor);
   }
   launch.arguments.append(params);
   return {kernel_source("repack_factors", "matmul/repack.cuh", repack_config(*factors[0]), "matmul::Repack<Config>"),
@@ -212,19 +196,17 @@ int PackedFactors::plane_pairs() const {
 }
 
 std::vector<PackedFactors> pack_factors(const Problem& problem) {
-  constexpr int64_t kMostScratchBytes = int64_t{1} << 34;  // The repacking kernel counts pieces in 32 bits.
+  constexpr int64_t kMostScratchBytes = int64_t{1} << 34;  // The repacking kernel counts threads in 32 bits.
   std::vector<PackedFactors> ways;
   for (const Format& format : formats_of(problem)) {
     const bool a_is_k_major = prefers_k_major(problem.a, format.a, problem.grouping());
     const bool b_is_k_major = prefers_k_major(problem.b[0], format.b, problem.grouping());
-    for (const Handling handling :
-         {Handling::kPlain, Handling::kGathersA, Handling::kRealignsA, Handling::kRealignsB}) {
-      if (!is_worth_offering(handling, problem, format, a_is_k_major, b_is_k_major)) continue;
-      PackedFactors way{.handling = handling, .summation = format.summation, .numerical_notes = format.notes};
-      way.a = way.gathers() ? PackedFactor{problem.a.view}
-                            : pack(problem.a, format.a, a_is_k_major, way, handling == Handling::kRealignsA);
-      for (const Factor& b : problem.b)
-        way.b.push_back(pack(b, format.b, b_is_k_major, way, handling == Handling::kRealignsB));
+    for (const bool gathers : {false, true}) {
+      const bool needs_tma = format.a == Dtype::kFloat32;  // For its rounding.
+      if (gathers && (needs_tma || !suits_gather(problem.a, format.a))) continue;
+      PackedFactors way{.gathers = gathers, .summation = format.summation, .numerical_notes = format.notes};
+      way.a = gathers ? PackedFactor{problem.a.view} : pack(problem.a, format.a, a_is_k_major, way);
+      for (const Factor& b : problem.b) way.b.push_back(pack(b, format.b, b_is_k_major, way));
       if (way.scratch_bytes <= kMostScratchBytes) ways.push_back(std::move(way));
     }
   }
@@ -242,6 +224,7 @@ std::vector<Action> repack_actions(const PackedFactors& factors) {
   std::ranges::for_each(factors.b, add);
 
   std::vector<Action> actions;
+  actions.reserve(launches.size());
   for (const auto& jobs : launches) actions.emplace_back(repack_call(jobs));
   return actions;
 }
@@ -275,7 +258,8 @@ TensorMapSpec tensor_map_of(const PackedFactor& factor, Grouping grouping, int t
   for (size_t axis = 0; axis < steps.axes.size(); ++axis) add_axis(steps.axes[axis].extent.value, steps.strides[axis]);
   while (spec.dims.size() < 2 + kMapBatchRank) add_axis(1, 0);
   // Fetching more than a row of the box pays only if that does not then straddle the larger unit.
-  if (bytes_of(dtype, rows.stride(0)) % (2 * kLineBytes) == 0) spec.l2_promotion_bytes = 2 * kLineBytes;
+  if (factor.is_k_major && bytes_of(dtype, rows.stride(0)) % (2 * kLineBytes) == 0)
+    spec.l2_promotion_bytes = 2 * kLineBytes;
   add_axis(factor.planes, factor.plane_stride);
   return spec;
 }

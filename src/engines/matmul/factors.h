@@ -8,13 +8,6 @@ namespace treadle::products {
 /// The policies of kernels/matmul/summation.cuh.
 enum class Summation : uint8_t { kDirect, kPromoted, kScaled, kPlane };
 
-enum class Handling : uint8_t {
-  kPlain,     ///< Only what TMA cannot take is repacked.
-  kGathersA,  ///< The loader picks the selected rows itself.
-  kRealignsA,
-  kRealignsB,
-};
-
 /// A factor as TMA reads it.
 struct PackedFactor {
   View view;  ///< Lines by depth.
@@ -29,13 +22,12 @@ struct PackedFactor {
 struct PackedFactors {
   PackedFactor a;
   std::vector<PackedFactor> b;
-  Handling handling = Handling::kPlain;
+  bool gathers = false;  ///< The loader picks the rows of `a` itself.
   Summation summation = Summation::kDirect;
   Notes numerical_notes = 0;
   int64_t scratch_bytes = 0;
   int64_t repacked_bytes = 0;  ///< Read and written.
 
-  bool gathers() const { return handling == Handling::kGathersA; }
   int block_depth() const { return kDepthBytes / static_cast<int>(bytes_of(a.view.dtype)); }
   /// Stages for each block of depth.
   int plane_pairs() const;

@@ -45,14 +45,14 @@ KernelCall call_of(const Problem& problem, int tile, const Target& target) {
 }
 
 double microseconds(const Problem& problem, int tile, const Target& target) {
-  constexpr double kLaunch = 5;
+  constexpr double kLaunch = 6;
   constexpr double kProductsPerMicrosecond = 1e5;  // Of one SM, in fp32.
-  constexpr double kLatencyOfBlock = 0.7;
+  constexpr double kLatencyOfBlock = 1;
   const double waves = ceil_div(Partition{tile, tile}.tiles(problem), target.sm_count);
   const double blocks = ceil_div(problem.depth(), block_depth(tile)) + 2;
   const double block_time =
       1.0 * tile * kTileElementsPerDepth * bytes_of(problem.sum_dtype) / 4 / kProductsPerMicrosecond;
-  return kLaunch + blocks * std::max(waves * block_time, kLatencyOfBlock);
+  return kLaunch + blocks * std::max(waves * block_time, (1 + waves) / 2 * kLatencyOfBlock);
 }
 
 Offer offer(const Step& step, const Target& target) {

@@ -20,13 +20,14 @@ bool suits(const TileShape& shape, const HopperProblem& hopper, const PackedFact
   const Problem& problem = hopper.problem;
   const bool has_spare_epilogue =
       !hopper.epilogue.is_long() && !hopper.epilogue.stages_loads() && hopper.step.reductions.empty();
-  const bool is_spare =
-      factors.summation == Summation::kDirect && has_spare_epilogue && problem.grouping() != Grouping::kRows;
+  const bool is_spare = factors.summation == Summation::kDirect && has_spare_epilogue && !problem.groups;
   const int most_sums = factors.summation == Summation::kScaled ? 96 : is_spare ? 192 : 128;
   // Every layout looks alike at a depth of 1, and would bring a whole further set of kernels.
-  const bool is_needed = problem.depth() > 1 || &shape == std::end(kShapes) - 1 || problem.b.size() > 1;
-  return shape.sum_columns % (kChunkColumns * factors.b.size()) == 0 && shape.cluster <= hopper.target.sm_count &&
-         shape.sum_registers() <= most_sums && is_needed;
+  const bool is_needed =
+      problem.depth() > 1 || shape.rows * shape.sum_columns == kChunkColumns * kChunkColumns || problem.b.size() > 1;
+  return shape.sum_columns % (kChunkColumns * factors.b.size()) == 0 &&
+         shape.cluster <= (factors.gathers ? 1 : hopper.target.sm_count) && shape.sum_registers() <= most_sums &&
+         is_needed;
 }
 
 /// Shares the shared memory between the epilogue and the ring. Returns whether there is enough. A load that the
@@ -69,8 +70,7 @@ std::string name_of(const HopperPlan& plan) {
   std::string name = format("{}x{}_{}", partition.tile_rows, partition.tile_columns,
                             plan.shape.schedule == kPingPong ? "pingpong" : "cooperative");
   if (partition.cluster() > 1) name += format("_cluster{}x{}", partition.cluster_rows, partition.cluster_columns);
-  constexpr std::string_view kHandlings[] = {"", "_gather", "_realign_a", "_realign_b"};
-  name += kHandlings[static_cast<int>(plan.factors->handling)];
+  if (plan.factors->gathers) name += "_gather";
   if (partition.parts > 1) name += format("_split{}", partition.parts);
   return plan.factors->a.view.dtype == Dtype::kFloat32 ? name + "_tf32" : name;
 }
@@ -97,6 +97,7 @@ Offer offer(const Step& step, const Target& target) {
     return {.reason = std::move(obstacle)};
   const auto hopper = std::make_shared<const HopperProblem>(step, std::move(*found), target);
   const Problem& problem = hopper->problem;
+  if (hopper->packings.empty() && problem.a.scales) return decline("it applies block scales to one product at a time");
   if (hopper->packings.empty()) {
     return decline("tensor cores cannot multiply '{}' ({}) by '{}' ({}) with sums in {}", problem.a.view.name,
                    treadle::name_of(problem.a.view.dtype), problem.b[0].view.name,
@@ -109,7 +110,9 @@ Offer offer(const Step& step, const Target& target) {
 
   Offer result;
   for (const PackedFactors& factors : hopper->packings) {
-    for (const TileShape& shape : kShapes) {
+    for (TileShape shape : kShapes) {
+      // Gathered rows cannot be multicast, and a pair of row tiles would pad each group twice as much.
+      if (factors.gathers && shape.sum_columns == kMaxChunks * kChunkColumns) shape.cluster = 1;
       HopperPlan plan{&factors, shape, 0, {shape.rows, shape.sum_columns / static_cast<int>(factors.b.size())}};
       if (!suits(shape, *hopper, factors) || !fit_buffers(*hopper, plan)) continue;
       plan.widths = widths_of(factors, shape);

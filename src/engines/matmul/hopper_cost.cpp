@@ -62,10 +62,10 @@ class Estimate {
         factors.a.is_k_major && !problem.groups ? std::min<int64_t>(plan.shape.rows, problem.rows()) : plan.shape.rows);
     const double columns = products * partition.tile_columns;
     constexpr double kGatheredLine = 1.6;
-    const double own_rows = rows / partition.cluster_columns * (factors.gathers() ? kGatheredLine : 1);
+    const double own_rows = rows / partition.cluster_columns * (factors.gathers ? kGatheredLine : 1);
     const double own_columns = columns / partition.cluster_rows;
     requests_ = own_rows * request_cost(factors.a) + own_columns * request_cost(factors.b[0]);
-    landing_ = (rows * (factors.gathers() ? kGatheredLine : 1) + columns) * kPerLandedLine;
+    landing_ = (rows * (factors.gathers ? kGatheredLine : 1) + columns) * kPerLandedLine;
 
     // A ping-pong consumer has no one to keep the tensor cores busy while it promotes.
     const bool promotes = factors.summation == Summation::kPromoted || factors.summation == Summation::kScaled;
@@ -77,8 +77,9 @@ class Estimate {
         real(plan.full_columns() / kChunkColumns) + (partition.tile_columns < plan.full_columns() ? kNarrowedChunk : 0);
     epilogue_ = chunks * plan.shape.rows / (kChunkRows * plan.shape.tile_warps()) *
                 (kPerChunk + kPerInstruction * hopper.epilogue.instructions());
+    if (plan.shape.sum_registers() > 128) epilogue_ *= 1.2;  // Its code outgrows the instruction cache.
     // An expert's matrix has few readers, so more of its lines come from the far half of L2.
-    const double line_energy = kEnergyOfLine * (problem.groups ? 2.5 : 1);
+    const double line_energy = kEnergyOfLine * (problem.grouping() == Grouping::kRows ? 2.5 : 1);
     const double stages = real(tiles_ * plan.shape.cluster * blocks_ * factors.plane_pairs());
     energy_ = stages * (sums * filled * kEnergyOfSum + (own_rows + own_columns) * line_energy) +
               hopper.memory_bytes * kEnergyOfByte;
@@ -144,8 +145,8 @@ double choose_partition(const HopperProblem& hopper, HopperPlan& plan) {
   HopperPlan trial = plan;
   Partition& partition = trial.partition;
   double best = INFINITY;
-  const int fewest_cluster_rows = plan.factors->gathers() ? plan.shape.cluster : 1;  // Only TMA can multicast.
-  for (int cluster_rows = plan.shape.cluster; cluster_rows >= fewest_cluster_rows; cluster_rows /= 2) {
+
+  for (int cluster_rows = plan.shape.cluster; cluster_rows > 0; cluster_rows /= 2) {
     partition.cluster_rows = cluster_rows;
     partition.cluster_columns = plan.shape.cluster / cluster_rows;
     for (int narrowing = 0; narrowing < trial.widths; ++narrowing) {

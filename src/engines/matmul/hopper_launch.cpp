@@ -37,7 +37,7 @@ KernelSource source_of(const HopperProblem& hopper, const HopperPlan& plan, cons
           .type("Sum", hopper.problem.sum_dtype)
           .expression("kMajorA", major(factors.a))
           .expression("kMajorB", major(factors.b[0]))
-          .constant("kGathers", factors.gathers())
+          .constant("kGathers", factors.gathers)
           .constant("kPlanesA", factors.a.planes)
           .constant("kPlanesB", factors.b[0].planes)
           .constant("kProducts", static_cast<int>(factors.b.size()))
@@ -60,7 +60,9 @@ KernelSource source_of(const HopperProblem& hopper, const HopperPlan& plan, cons
                        "matmul::HopperMatmul<Config, Body>");
 }
 
-void bind_scales(Binder& binder, ScaleParams& params, const Factor::Scales& scales) {
+void bind_scales(Binder& binder, ScaleParams& params, const Factor& factor) {
+  const Factor::Scales& scales = *factor.scales;
+  if (factor.selection) binder.bind(params.lines, factor.selection->indices, factor.selection->limit);
   const BatchSteps steps = batch_steps_of(scales.view);
   params.block_lines = Divisor::of(static_cast<int>(scales.block_rows));
   std::copy(scales.view.strides.end() - 2, scales.view.strides.end(), params.strides);
@@ -83,7 +85,7 @@ void bind_factors(Binder& binder, HopperParams& params, const Problem& problem, 
     side.first_edge_line = extent - side.edge_lines;
     binder.bind(params.factor_maps[position][1], tensor_map_of(factor, problem.grouping(), side.edge_lines, 1));
   };
-  if (factors.gathers()) {
+  if (factors.gathers) {
     bind_gather(binder, params.gather, problem.a);
   } else {
     bind_maps(0, factors.a, partition.tile_rows, partition.cluster_columns);
@@ -91,8 +93,8 @@ void bind_factors(Binder& binder, HopperParams& params, const Problem& problem, 
   for (size_t i = 0; i < factors.b.size(); ++i)
     bind_maps(1 + i, factors.b[i], partition.tile_columns, partition.cluster_rows);
   if (factors.summation == Summation::kScaled) {
-    bind_scales(binder, params.scales[0], *problem.a.scales);
-    bind_scales(binder, params.scales[1], *problem.b[0].scales);
+    bind_scales(binder, params.scales[0], problem.a);
+    bind_scales(binder, params.scales[1], problem.b[0]);
   }
 }
 

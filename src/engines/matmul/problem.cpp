@@ -48,6 +48,7 @@ bool Problem::is_addressable() const {
 std::optional<Problem> problem_of(const Step& step) {
   const Matmul& first = *step.anchor<Matmul>();
   std::vector<const Matmul*> products;
+  products.reserve(step.anchors.size());
   for (const auto& anchor : step.anchors) products.push_back(&dynamic_cast<const Matmul&>(*anchor));
   const bool shares_a = std::ranges::all_of(products, [&](const Matmul* other) { return other->a == first.a; });
   const bool shares_b = std::ranges::all_of(products, [&](const Matmul* other) { return other->b == first.b; });

@@ -67,7 +67,7 @@ class Binder {
 
   template <class T>
   void bind(T*& pointer, Address address, int alignment) {
-    arguments_.bind_pointer(offset_of(&pointer), address, alignment);
+    arguments_.bind_pointer(offset_of(static_cast<const void*>(&pointer)), address, alignment);
   }
   void bind(kernels::TensorMap& map, TensorMapSpec spec) {
     arguments_.bind_tensor_map(offset_of(&map), std::move(spec));
