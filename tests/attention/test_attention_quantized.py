@@ -66,6 +66,8 @@ def forward(device, p, data, stored):
     [
         (E4M3, {"queries": [150, 7], "keys": [300, 90], "ragged": True, "sink": True, "out_dtype": E4M3}),
         pytest.param(E5M2, {"size": 128, "right": 20, "keys": 400, "out_dtype": FP16}, marks=pytest.mark.slow),
+        pytest.param(E4M3, {"queries": 1100, "keys": 2100, "batch": 1, "size": 128}, marks=pytest.mark.slow),
+        pytest.param(E4M3, {"queries": 200, "keys": 200, "right": 0}, marks=pytest.mark.slow),
         pytest.param(E4M3, {"queries": [1, 1], "keys": [9000, 40], "page": 32}, marks=pytest.mark.slow),
     ],
 )

@@ -2,7 +2,7 @@
 //
 // Config has the sizes of a step (kQueries, kFeatures, kValueFeatures), the depths of the pipelines, the element types,
 // the expressions of attention/functions.cuh, and:
-//   kForKeys, kForValues  whether this launch computes dK with dQ, and dV; large heads take a launch for each
+//   kForKeys, kForValues  whether this launch computes dK with dQ, and dV; the largest heads take a launch for each
 //   QuerySums, kIsOrdered how dQ is added up: see query_sums.cuh
 //   KeyStore, ValueStore  VectorStore, PairStore or ElementStore
 // d_k and d_v have one head for each item's heads.

@@ -105,8 +105,11 @@ class BackwardConsumer {
       start_scores();
       wgmma::wait<0>(scores_);
     }
-    const Pointwise pointwise = pointwise_of(tile, walk);
-    if constexpr (Pointwise::kIsPlain) pointwise.exponentiate(scores_);
+    Pointwise pointwise = pointwise_of(tile, walk);
+    if constexpr (Pointwise::kIsPlain)
+      pointwise.exponentiate(scores_);
+    else
+      pointwise.prepare();
     if constexpr (kStartsValuesEarly) start_values(probabilities, d_o);
     wgmma::wait<kStartsValuesEarly ? 1 : 0>(gradients);
     if constexpr (!kForValues) shared_.d_o_pipe.release(d_o);
@@ -202,10 +205,13 @@ class BackwardConsumer {
   TREADLE_DEVICE void step_for_values(const KeyTile& tile, const QueryWalk& walk) {
     start_scores();
     wgmma::wait<0>(scores_);
-    if constexpr (Pointwise::kIsPlain)
-      pointwise_of(tile, walk).exponentiate(scores_);
-    else
-      pointwise_of(tile, walk).transform(scores_, scores_);
+    Pointwise pointwise = pointwise_of(tile, walk);
+    if constexpr (Pointwise::kIsPlain) {
+      pointwise.exponentiate(scores_);
+    } else {
+      pointwise.prepare();
+      pointwise.transform(scores_, scores_);
+    }
     shared_.q_pipe.release(q_stage_);
     Operand probabilities;
     const Stage d_o = shared_.d_o_pipe.wait();

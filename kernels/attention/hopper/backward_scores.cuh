@@ -34,7 +34,6 @@ class BackwardScores {
                 tile.keys,
                 tile.queries} {}
 
-  /// Queries that do not exist need no mask, as their Stats are +inf.
   TREADLE_DEVICE void exponentiate(Scores& scores) const {
     const float to_log2 = scalars_.score_scale * kLog2E;
 #pragma unroll
@@ -45,11 +44,17 @@ class BackwardScores {
                   return ptx::exp2_approx(ptx::fma(products[i], to_log2, -stats[i]));
                 }));
     }
-    const Range clear = seen_.keys_of_all({first_key_, first_key_ + kFragmentRows});
-    const int first = points_.first_column;
-    if (first_key_ + kFragmentRows > seen_.queries || first < clear.begin ||
-        min(first + kQueries, seen_.keys) > clear.end)
-      mask().apply(scores, 0);
+    if (is_at_edge()) mask().apply(scores, 0);
+  }
+
+  /// The part of `transform` that needs no product, and so can run under one.
+  TREADLE_DEVICE void prepare() {
+    if (is_at_edge()) visible_ = mask();
+    if constexpr (Config::kHasDropout) {
+#pragma unroll
+      for (int patch = 0; patch < kPatches; ++patch)
+        drawn_[patch] = points_.at(patch).draw(params_.fixed.dropout, scalars_);
+    }
   }
 
   TREADLE_DEVICE void differentiate(const Scores& probabilities, Scores& gradients) const {
@@ -62,7 +67,6 @@ class BackwardScores {
 
   /// Both at once, with the problem's functions and dropout.
   TREADLE_DEVICE void transform(Scores& scores, Scores& gradients) const {
-    const Mask<kQueries> visible = mask();
 #pragma unroll
     for (int patch = 0; patch < kPatches; ++patch) {
       const auto points = points_.at(patch);
@@ -75,8 +79,8 @@ class BackwardScores {
       else
         exponents = make_vec<Patch::kCount>([&](int i) { return ptx::fma(scaled[i], kLog2E, -stats[i]); });
       const Patch probabilities = make_vec<Patch::kCount>(
-          [&](int i) { return visible.keeps(patch * Patch::kCount + i) ? ptx::exp2_approx(exponents[i]) : 0.0F; });
-      const Patch kept = weighted<Config>(params_, scalars_, points, probabilities);
+          [&](int i) { return visible_.keeps(patch * Patch::kCount + i) ? ptx::exp2_approx(exponents[i]) : 0.0F; });
+      const Patch kept = weighted<Config>(params_, points, drawn_[patch], probabilities);
       set_patch(scores, patch, kept);
       if constexpr (Config::kForKeys) {
         const Patch deltas = terms_of(patch, kQueries);
@@ -101,6 +105,14 @@ class BackwardScores {
     const Pair pairs[] = {ptx::load_shared<Pair>(terms_.address_of(column)),
                           ptx::load_shared<Pair>(terms_.address_of(column + 8))};
     return make_vec<Patch::kCount>([&](int i) { return pairs[i / 4][i % 2]; });
+  }
+
+  /// Queries that do not exist have Stats of +inf, so only a function, which may give NaN there, needs them masked.
+  TREADLE_DEVICE bool is_at_edge() const {
+    const Range clear = seen_.keys_of_all({first_key_, first_key_ + kFragmentRows});
+    const int first = points_.first_column;
+    return first_key_ + kFragmentRows > seen_.queries || first < clear.begin ||
+           (kIsPlain ? min(first + kQueries, seen_.keys) : first + kQueries) > clear.end;
   }
 
   TREADLE_DEVICE Mask<kQueries> mask() const {
@@ -142,6 +154,8 @@ class BackwardScores {
   Visibility seen_;  // From the keys: its `queries` count keys, and its `keys` queries.
   int first_key_;
   Points points_;
+  Mask<kQueries> visible_;
+  Points::Drawn drawn_[kPatches] = {};
 };
 
 }  // namespace treadle::kernels::attention::hopper

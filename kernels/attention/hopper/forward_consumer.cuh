@@ -18,8 +18,6 @@ class ForwardConsumer {
   static constexpr int kKeys = Config::kKeys;
   static constexpr int kConsumers = Storage::kConsumers;
   static constexpr bool kHasScore = kIsGiven<typename Config::Score>;
-  /// For Amax_S. Where dropout hides probabilities, or another kernel finishes rows, the host asks for exact maxima.
-  static constexpr bool kNotesPeaks = Config::kHasAmax && !kIsWeighted<Config> && !kSplits;
   static constexpr bool kTakesTurns = kConsumers == 2 && !kIsWeighted<Config>;
   static constexpr bool kIsShortOfRegisters = kConsumers > 2 || Config::kFeatures + Config::kValueFeatures > 256;
   using Scores = Accumulator<kKeys>;
@@ -167,11 +165,13 @@ class ForwardConsumer {
       Mask<kKeys>(kept(points.rows[0]), kept(points.rows[1])).apply(scores_, -float_infinity());
     }
     wait_turn();
-    softmax_.add(
-        scores_, exponent(), is_first, p_.tracks_maxima, probabilities_, sums_,
-        [&](int patch, const Patch& powers) { return weighted<Config>(params_, scalars_, points.at(patch), powers); });
+    softmax_.add(scores_, exponent(), is_first, p_.tracks_maxima, probabilities_, sums_,
+                 [&](int patch, const Patch& powers) {
+                   const Points here = points.at(patch);
+                   return weighted<Config>(params_, here, here.draw(p_.dropout, scalars_), powers);
+                 });
     pass_turn();
-    if constexpr (kNotesPeaks) softmax_.note_peaks(probabilities_);
+    if constexpr (Config::kNotesPeaks) softmax_.note_peaks(probabilities_);
   }
 
   TREADLE_DEVICE void finish(const QueryTile& tile) {
@@ -197,7 +197,7 @@ class ForwardConsumer {
     const float to_probability[] = {lane % 2 ? other : own, lane % 2 ? own : other};
     const float factors[] = {to_probability[0] * scalars_.kept_scale, to_probability[1] * scalars_.kept_scale};
     if constexpr (Config::kHasAmax) {
-      if constexpr (kNotesPeaks) {
+      if constexpr (Config::kNotesPeaks) {
         extremes_.add_probability(ptx::max(softmax_.peak(0) * to_probability[0], softmax_.peak(1) * to_probability[1]));
       } else {
         extremes_.add_row(keys_only, own);

@@ -22,6 +22,8 @@ struct ForwardStorage {
   using KeyPipe = Pipeline<Config::kStages, kConsumerWarps>;
   using Tiles = Mailbox<QueryTile, kConsumerWarps + 2>;  // The loaders of Q and V read it too.
 
+  static_assert(Tiles::kBytes + QueryPipe::kBytes + 2 * KeyPipe::kBytes <= kSmallSharedBytes);
+
   SharedAllocator allocator;
   Queries q = allocator.take<Queries>();
   Keys k = allocator.take<Keys>();

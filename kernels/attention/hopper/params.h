@@ -5,6 +5,9 @@
 
 namespace treadle::kernels::attention::hopper {
 
+/// Room for a kernel's barriers and mailbox.
+inline constexpr int kSmallSharedBytes = 512;
+
 /// A tensor map that ends where a sequence or a page does, so that TMA fills the rest of a tile with zeros and reads no
 /// memory beyond. Its axes are feature, head, row, shift and wrap. A run of n rows is addressed as the last n of kRows;
 /// `shift` moves that end to the run's, and `wrap` takes kRows rows off again, modulo 2^64.

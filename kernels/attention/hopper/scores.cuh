@@ -27,6 +27,12 @@ TREADLE_DEVICE int lane_column() { return 2 * (ptx::lane_index() % kLanesPerRow)
 template <int kColumns>
 class Mask {
  public:
+  /// Keeps everything.
+  TREADLE_DEVICE Mask() {
+#pragma unroll
+    for (int word = 0; word < kWords; ++word) bits_[0][word] = bits_[1][word] = ~0U;
+  }
+
   TREADLE_DEVICE Mask(Range first_row, Range second_row) {
 #pragma unroll
     for (int word = 0; word < kWords; ++word) {
@@ -84,6 +90,7 @@ template <RowsAre kRowsAre>
 struct PatchPoints {
   static constexpr int kCount = Patch::kCount;
   using Layout = Accumulator<kPatchColumns>;
+  using Drawn = Conditional<kRowsAre == RowsAre::kQueries, RandomWords, uint32_t>;
 
   int batch;
   int heads[2], rows[2];
@@ -107,22 +114,29 @@ struct PatchPoints {
       return {{batch, heads[half], column, row}, inside};
   }
 
-  /// Zeroes the values that dropout removes. The patch must be one of Dropout's tiles, in one head.
-  TREADLE_DEVICE Patch drop(const Dropout& dropout, const Scalars& scalars, const Patch& values) const {
+  /// The random bits for `drop`. The patch must be one of Dropout's tiles, in one head.
+  TREADLE_DEVICE Drawn draw(const Dropout& dropout, const Scalars& scalars) const {
     const int column = first_column + lane_column();
     if constexpr (kRowsAre == RowsAre::kQueries) {
-      const RandomWords random = dropout.words(scalars, batch, heads[0], rows[0], column);
-      return make_vec<kCount>([&](int i) { return dropout.is_kept(random, i) ? values[i] : 0.0F; });
+      return dropout.words(scalars, batch, heads[0], rows[0], column);
     } else {  // The thread needs half of two cells. The thread with the neighbouring keys needs their other halves.
       const int odd = rows[0] % 2;
       const uint32_t own = dropout.cell(scalars, batch, heads[0], column + odd, rows[0]);
       const uint32_t other = ptx::shuffle_xor(own, kLanesPerRow);
-      const uint32_t cells = odd ? (other | own << 8) >> 1 : own | other << 8;
-      return make_vec<kCount>([&](int i) {
-        const int place = Dropout::place(Layout::column_offset(i), 8 * Layout::row_half(i));
-        return cells & 1U << (i % 2 * 8 + place) ? values[i] : 0.0F;
-      });
+      return odd ? (other | own << 8) >> 1 : own | other << 8;
     }
+  }
+
+  /// Zeroes the values that dropout removes.
+  static TREADLE_DEVICE Patch drop(const Dropout& dropout, const Drawn& drawn, const Patch& values) {
+    return make_vec<kCount>([&](int i) {
+      if constexpr (kRowsAre == RowsAre::kQueries) {
+        return dropout.is_kept(drawn, i) ? values[i] : 0.0F;
+      } else {
+        const int place = Dropout::place(Layout::column_offset(i), 8 * Layout::row_half(i));
+        return drawn & 1U << (i % 2 * 8 + place) ? values[i] : 0.0F;
+      }
+    });
   }
 };
 
@@ -131,8 +145,9 @@ inline constexpr bool kIsWeighted = Config::kHasDropout || kIsGiven<typename Con
 
 /// Applies both kinds of dropout, leaving out Scalars::kept_scale.
 template <class Config, class Params, class Points>
-TREADLE_DEVICE Patch weighted(const Params& params, const Scalars& scalars, const Points& points, Patch values) {
-  if constexpr (Config::kHasDropout) values = points.drop(params.fixed.dropout, scalars, values);
+TREADLE_DEVICE Patch weighted(const Params& params, const Points& points, const typename Points::Drawn& drawn,
+                              Patch values) {
+  if constexpr (Config::kHasDropout) values = Points::drop(params.fixed.dropout, drawn, values);
   if constexpr (kIsGiven<typename Config::Weight>)
     values = apply<function::Mul>(values, evaluate(params.weight, points));
   return values;

@@ -17,7 +17,7 @@ class Binder {
 
   template <class T>
   void point(T*& member, Address address, int alignment) {
-    arguments_.bind_pointer(offset_of(&member), address, alignment);
+    arguments_.bind_pointer(offset_of(static_cast<const void*>(&member)), address, alignment);
   }
   void map(kernels::TensorMap& member, TensorMapSpec spec) {
     arguments_.bind_tensor_map(offset_of(&member), std::move(spec));

@@ -13,8 +13,7 @@ inline constexpr int kWarpgroupRows = 64;
 inline constexpr int kWarpgroupThreads = 128;
 inline constexpr int kLargestHead = 256;
 inline constexpr double kBytesPerMicrosecond = 2.9e6;
-/// Room for a kernel's barriers and mailbox.
-inline constexpr int kSmallSharedBytes = 512;
+
 /// One warpgroup's StagingTile.
 inline constexpr int kStagingBytes = kWarpgroupRows * 128;
 

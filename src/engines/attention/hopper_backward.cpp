@@ -27,7 +27,7 @@ struct Tiling {
                          (pass.for_keys ? pass.value_stages * kBackwardKeys * value_features : 0) +
                          pass.gradient_stages * queries * value_features + 2 * kBackwardKeys * queries;
     const int floats = pass.query_stages * 2 * queries + (pass.stages_query_sums ? queries * features : 0);
-    return 2 * elements + 4 * floats + kSmallSharedBytes;
+    return 2 * elements + 4 * floats + hopper::kSmallSharedBytes;
   }
 };
 

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <utility>
 
 #include "engines/attention/hopper.h"
 
@@ -25,7 +26,7 @@ struct Tiling {
   /// As ForwardStorage lays it out.
   int shared_bytes() const {
     return query_stages * rows * features * query_bytes + stages * block_bytes() + consumers() * kStagingBytes +
-           (has_bias ? rows * keys * 2 : 0) + kSmallSharedBytes;
+           (has_bias ? rows * keys * 2 : 0) + hopper::kSmallSharedBytes;
   }
 };
 
@@ -76,7 +77,9 @@ Tiling choose_tiling(const AttentionForward& anchor, int rows, hopper::Packing p
     if (fits(tried)) tiling = tried;
   };
   tiling.keys = 64;
-  if (!anchor.block_mask) improve(&Tiling::keys, 96);
+  if (!anchor.block_mask) {
+    for (const int keys : {80, 96}) improve(&Tiling::keys, keys);
+  }
   improve(&Tiling::keys, 128);
   if (tiling.keys == 128 && tiling.consumers() == 2 && !anchor.block_mask && anchor.k.page_table == nullptr) {
     const int widest = tiling.value_features <= 64 ? 208 : 144;
@@ -106,14 +109,31 @@ hopper::Packing choose_packing(const AttentionForward& anchor, int rows) {
   return best;
 }
 
-/// With small heads the exponentials take as long as the products, and a third warpgroup keeps both units busier. Its
-/// taller tiles waste too much on short sequences.
+/// With small heads or fp8, the exponentials take as long as the products, and a third warpgroup keeps both units
+/// busier. Its taller tiles waste too much on short sequences.
 bool takes_three_consumers(const AttentionForward& anchor, hopper::Packing packing) {
   constexpr int kLong = 2048;
-  return std::max(anchor.q.features(), anchor.v.features()) <= 64 && !anchor.score && !anchor.weight &&
-         !anchor.drop_probability && !anchor.block_mask && !anchor.output_amax && anchor.k.page_table == nullptr &&
-         anchor.v.page_table == nullptr && anchor.queries.capacity << packing.log2 >= kLong &&
-         keys_seen(anchor, 1) >= kLong;
+  const bool is_plain = !anchor.score && !anchor.weight && !anchor.drop_probability && !anchor.block_mask &&
+                        anchor.k.page_table == nullptr && anchor.v.page_table == nullptr;
+  const int64_t largest_head = is_fp8(anchor.q.view.dtype) ? 128 : 64;
+  return is_plain && std::max(anchor.q.features(), anchor.v.features()) <= largest_head &&
+         anchor.queries.capacity << packing.log2 >= kLong && keys_seen(anchor, 1) >= kLong;
+}
+
+/// Decode is bound by memory, which does best when each SM asks for little at a time.
+Tiling for_streaming(Tiling tiling) {
+  constexpr int kLargestBlockBytes = 32 * 1024;
+  if (tiling.block_bytes() > kLargestBlockBytes) tiling.keys = 64;
+  tiling.stages = std::min(tiling.stages, 3);
+  return tiling;
+}
+
+/// Whether a row is sure to see exactly one key, as the first of a causal mask does. Then Amax_S is 1.
+bool has_certain_row(const AttentionForward& anchor) {
+  const auto visible =
+      anchor.band.over(static_cast<int>(anchor.queries.capacity), static_cast<int>(anchor.keys.capacity));
+  return !anchor.has_lengths() && !anchor.score && !anchor.sink && !anchor.block_mask &&
+         visible.keys_of({0, 1}).size() == 1;
 }
 
 /// The rows of one TMA load of K or V.
@@ -130,6 +150,8 @@ class ForwardPlan {
     scratch_.make_readable(anchor_.k, given.keys, multiplies_fp8 ? given.k.view.dtype : type);
     scratch_.make_readable(anchor_.v, given.keys, type);
 
+    if (has_certain_row(anchor_)) certain_amax_ = std::exchange(anchor_.probability_amax, std::nullopt);
+
     int rows = 2 * kWarpgroupRows;
     packing_ = choose_packing(anchor_, rows);
     if (anchor_.queries.capacity << packing_.log2 <= kWarpgroupRows) rows = kWarpgroupRows;
@@ -137,6 +159,7 @@ class ForwardPlan {
     tiling_ = choose_tiling(anchor_, rows, packing_, target);
     tiles_ = tile_count(anchor_, packing_, tiling_.rows);
     if (should_split(target)) {
+      if (tiling_.consumers() == 1) tiling_ = for_streaming(tiling_);
       plan_split();
     } else {
       plan_order(target);
@@ -157,6 +180,7 @@ class ForwardPlan {
 
   std::vector<Action> emit() const {
     std::vector<Action> actions = preliminaries(anchor_);
+    if (certain_amax_) actions.emplace_back(Fill{certain_amax_->address(), 1, std::bit_cast<uint32_t>(1.0F)});
     if (counter_) actions.emplace_back(Fill{*counter_, 1, static_cast<uint32_t>(blocks_)});
     scratch_.append_copies(actions);
 
@@ -190,6 +214,12 @@ class ForwardPlan {
     Address tiles, softmax, sums;
     int lanes;
   };
+
+  /// The cheap way to Amax_S. Where dropout hides probabilities, or another kernel finishes rows, it takes exact
+  /// maxima.
+  bool notes_peaks() const {
+    return anchor_.probability_amax && !split_ && !anchor_.weight && !anchor_.drop_probability;
+  }
 
   int64_t head_groups() const { return anchor_.heads() / packing_.heads; }
 
@@ -279,8 +309,8 @@ class ForwardPlan {
       params.table_entries = static_cast<int>(std::min<int64_t>(params.table_entries, entries));
       params.key_alignment = std::max(params.key_alignment, piece_rows(*tensor, tiling_.keys));
     }
-    const bool cannot_note_peaks = split_ || anchor_.weight || anchor_.drop_probability;
-    params.tracks_maxima = params.has_row_maxima || (anchor_.probability_amax && cannot_note_peaks);
+
+    params.tracks_maxima = params.has_row_maxima || (anchor_.probability_amax && !notes_peaks());
   }
 
   StructWriter configuration(const Store& store) const {
@@ -295,7 +325,7 @@ class ForwardPlan {
     config.constant("kHasBias", tiling_.has_bias);
 
     config.constant("kHasDropout", anchor_.drop_probability.has_value());
-    config.constant("kHasAmax", anchor_.output_amax || anchor_.probability_amax);
+    config.constant("kHasAmax", anchor_.output_amax || anchor_.probability_amax).constant("kNotesPeaks", notes_peaks());
     config.type("Schedule", split_ ? "SplitTiles<Config>" : "WholeTiles<Config>");
     config.type("Walk", anchor_.block_mask ? "BlockMaskWalk<kKeys>" : "BandWalk<kKeys>");
     config.type("KeyLoader", loader(anchor_.k)).type("ValueLoader", loader(anchor_.v));
@@ -318,6 +348,7 @@ class ForwardPlan {
   Tiling tiling_;
   hopper::Packing packing_{};
   int64_t tiles_ = 0, blocks_ = 0, tail_ = 0;
+  std::optional<View> certain_amax_;
   std::optional<Address> counter_;
   std::optional<Split> split_;
 };

@@ -115,7 +115,7 @@ std::vector<AttributeDef> with_common_attributes(std::vector<AttributeDef> own) 
                  attribute<int64_t>("max_total_seq_len_q"), attribute<int64_t>("max_total_seq_len_kv")});
 }
 
-std::vector<std::string_view> with_common_setters(std::vector<std::string_view> own) {
+std::vector<std::string_view> with_common_setters(const std::vector<std::string_view>& own) {
   return joined({"set_attn_scale(ATTN_SCALE)",
                  "set_bias(BIAS)",
                  "set_alibi_mask(alibi_mask)",
@@ -130,10 +130,10 @@ std::vector<std::string_view> with_common_setters(std::vector<std::string_view> 
                  "set_diagonal_band_left_bound(left_bound)",
                  "set_sliding_window_length(left_bound)",
                  "set_diagonal_band_right_bound(right_bound)",
-                 "set_causal_mask(bool value) { if (value) "
-                 "set_diagonal_alignment(DiagonalAlignment_t::TOP_LEFT).set_diagonal_band_right_bound(0); }",
-                 "set_causal_mask_bottom_right(bool value) { if (value) "
-                 "set_diagonal_alignment(DiagonalAlignment_t::BOTTOM_RIGHT).set_diagonal_band_right_bound(0); }",
+                 ("set_causal_mask(bool value) { if (value) "
+                  "set_diagonal_alignment(DiagonalAlignment_t::TOP_LEFT).set_diagonal_band_right_bound(0); }"),
+                 ("set_causal_mask_bottom_right(bool value) { if (value) "
+                  "set_diagonal_alignment(DiagonalAlignment_t::BOTTOM_RIGHT).set_diagonal_band_right_bound(0); }"),
                  "set_dropout(dropout_probability, SEED, OFFSET)",
                  "set_rng_dump(RNG_DUMP)",
                  "set_score_mod(SCORE_MOD)",

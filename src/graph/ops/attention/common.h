@@ -16,7 +16,7 @@ std::vector<T> joined(std::vector<T> first, const std::vector<T>& second) {
 /// Each returns the op's own entries, followed by those that all attention ops have.
 std::vector<InputDef> with_common_inputs(std::vector<InputDef> own);
 std::vector<AttributeDef> with_common_attributes(std::vector<AttributeDef> own);
-std::vector<std::string_view> with_common_setters(std::vector<std::string_view> own);
+std::vector<std::string_view> with_common_setters(const std::vector<std::string_view>& own);
 
 void check_common(const NodeReader& op);
 void infer_common(Inference& op);

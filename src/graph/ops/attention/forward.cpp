@@ -45,7 +45,7 @@ void lower_forward(Lowering& op, const std::shared_ptr<AttentionForward>& attent
   attention->stats_use_log2 = op.flag("stats_use_log2");
   if (op.has("Amax_S")) attention->probability_amax = op.destination("Amax_S");
   if (op.has("Amax_O")) attention->output_amax = op.destination("Amax_O");
-  op.builder().run(std::move(attention));
+  op.builder().run(attention);
 }
 
 std::vector<InputDef> forward_inputs(std::vector<InputDef> own) {

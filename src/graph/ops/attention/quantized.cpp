@@ -21,7 +21,7 @@ RaggedElements ragged_elements(Lowering& op, std::string_view port, const View& 
   const auto entries = [&](Value values, int first) {
     return reshape(slice(values, 0, first, batches), {batches, 1, 1, 1});
   };
-  const std::string_view side = port.ends_with("K") || port.ends_with("V") ? "KV" : "Q";
+  const std::string_view side = port.ends_with('K') || port.ends_with('V') ? "KV" : "Q";
   const std::string plain = format("SEQ_LEN_{}", side);
   const std::string cumulative = "CU_" + plain;
   const Value lengths =
@@ -51,8 +51,8 @@ TokenTensor dequantized_blocks(Lowering& op, std::string_view port, int axis) {
   const std::string scales_port = format("SCALES_{}", port);
   Tensor scales = op.tensor(scales_port);
   scales.strides = packed_strides(Dims(4, 2), {kBatchAxis, kHeadAxis, kTokenAxis + kFeatureAxis - axis, axis});
-  std::vector<Value> at;
-  for (int each = 0; each < 4; ++each) at.push_back(builder.coordinate(op.dims(port), each));
+  std::vector<Value> at(4);
+  for (int each = 0; each < 4; ++each) at[each] = builder.coordinate(op.dims(port), each);
   at[axis] = at[axis] / kMxBlock;
   const Value scale =
       builder.gather(op.reordered(scales_port), ScaleTiles(scales).offset(at), builder.constant(1, Dtype::kBool));
