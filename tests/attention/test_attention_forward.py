@@ -88,6 +88,13 @@ def test_long_sequences_with_small_heads(device):
     check_forward(device, Problem([1100, 30], [2100, 500], heads=2, k_heads=1, right=0, bottom_right=True))
 
 
+@slow
+def test_tall_tiles_with_split_keys(device):
+    check_forward(
+        device, Problem(66, 8000, batch=1, heads=32, k_heads=1, size=8), "split" if device.name == "cuda" else "hopper"
+    )
+
+
 def test_options_together(device):
     options = {"score_mod": SOFT_CAP, "bias": "hqk", "alibi": True, "dropout": 0.25, "sink": True}
     check_forward(device, Problem([140, 33], [264, 70], heads=6, k_heads=3, left=100, right=0, dtype=FP16, **options))

@@ -51,6 +51,15 @@ def test_an_invalid_graph_names_the_node_and_the_rule(tensors, options, message)
         g.validate()
 
 
+@pytest.mark.parametrize(("queries", "keys"), [(8192, 3), (1, 16384)])
+def test_tensor_cores_rank_first_when_memory_is_the_cost(queries, keys):
+    g = hopper_graph()
+    q, k, v = (g.tensor([16, 32, tokens, 128]) for tokens in (queries, keys, keys))
+    g.sdpa(q, k, v, generate_stats=False, use_causal_mask_bottom_right=True)[0].set_output(True)
+    g.create_execution_plans()
+    assert "hopper" in g.get_plan_name_at_index(0)
+
+
 def test_the_deterministic_workspace_is_linear_in_the_tokens():
     g = hopper_graph()
     lengths, heads, size = [32768, 100, 7], 8, 128

@@ -8,6 +8,7 @@ namespace {
 namespace generic = device::generic;
 
 constexpr double kFlopsPerSmMicrosecond = 1e5;
+constexpr double kBytesPerSmMicrosecond = 5e3;
 
 StructWriter config_of(const Attention& anchor) {
   StructWriter config("Config");
@@ -65,8 +66,13 @@ Offer offer_pass(const Pass& anchor, const Target& target, int products) {
   const double padding = static_cast<double>(round_up(queries, generic::kTile)) / static_cast<double>(queries);
   const int64_t features = round_up(std::max(anchor.q.features(), anchor.v.features()), generic::kTile);
   const double flops = 2 * anchor.visible_scores() * padding * static_cast<double>(products * features);
+  double bytes =
+      bytes_of(anchor.q, anchor.queries, anchor.batches()) + bytes_of(anchor.o, anchor.queries, anchor.batches());
+  bytes += bytes_of(anchor.k, anchor.keys, anchor.batches()) + bytes_of(anchor.v, anchor.keys, anchor.batches());
+  bytes *= products;
   return {{{.name = "64x64",
-            .microseconds = kFixedMicroseconds + flops / (kFlopsPerSmMicrosecond * target.sm_count),
+            .microseconds = kFixedMicroseconds +
+                            (flops / kFlopsPerSmMicrosecond + bytes / kBytesPerSmMicrosecond) / target.sm_count,
             .shared_bytes = generic::kSharedBytes,
             .emit = [&anchor] { return emit(anchor); }}}};
 }
