@@ -59,9 +59,13 @@ def test_native_example(device, path, tmp_path):
     if "<cudnn_frontend.h>" not in path.read_text():
         run(compile_program(path, tmp_path, *LINK), **environment_for(device))
         return
-    if not (CUDA / "include/cudnn.h").exists():
-        pytest.skip(f"needs cuDNN in {CUDA}")
-    cuda = [f"-isystem{CUDA}/include", f"-L{CUDA}/lib64", f"-Wl,-rpath,{CUDA}/lib64", "-lcudnn", "-lcudart"]
+    places = [CUDA, *(Path(folder, "nvidia/cudnn") for folder in sys.path)]
+    cudnn = next((place for place in places if (place / "include/cudnn.h").exists()), None)
+    if cudnn is None or not CUDA.exists():
+        pytest.skip(f"needs the CUDA toolkit in {CUDA}, and cuDNN there or from pip")
+    libraries = [folder for place in (CUDA, cudnn) for folder in place.glob("lib*")]
+    cuda = [f"-isystem{CUDA}/include", f"-isystem{cudnn}/include", "-l:libcudnn.so.9", "-lcudart"]
+    cuda += [option for folder in libraries for option in (f"-L{folder}", f"-Wl,-rpath,{folder}")]
     program = compile_program(path, tmp_path, f"-I{ROOT}/include/compat", *cuda)
     if device.is_gpu:
         run(program, TREADLE_LIBRARY=str(PACKAGE / "libtreadle.so"))
