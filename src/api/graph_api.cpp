@@ -6,6 +6,7 @@
 #include "graph/validate.h"
 #include "plan/explain.h"
 #include "plan/stored_plan.h"
+#include "runtime/cuda_graph.h"
 
 using namespace treadle;
 
@@ -33,20 +34,13 @@ Notes note_from(int64_t value) {
   return notes_of(value);
 }
 
-void capture_call(treadle_graph* graph, const treadle_call* call, void* cuda_graph, bool must_be_empty) {
+void capture_call(treadle_graph* graph, const treadle_call* call, void* cuda_graph,
+                  decltype(populate_cuda_graph) capture) {
   Planner& planner = planner_of(graph);
   Call captured = call_from(TREADLE_NON_NULL(call));
   const int device = planner.device_for(captured.context);
   if (device == kCpuDevice) fail(Status::HANDLE_ERROR, "a CUDA graph needs a GPU, but the handle is on the CPU");
-  if (cuda_graph == nullptr) fail(Status::INVALID_VALUE, "the CUDA graph is null");
-  if (const size_t size = cuda_graph_size(cuda_graph); must_be_empty && size != 0) {
-    fail(Status::INVALID_VALUE, "the CUDA graph to populate must be empty, but has {} nodes", size);
-  }
-  // A bad call must fail before the old nodes go.
-  captured.is_dry_run = true;
-  planner.execute(captured);
-  captured.is_dry_run = false;
-  capture_into(cuda_graph, device, [&](Context context) {
+  capture(cuda_graph, device, [&](Context context) {
     captured.context = context;
     planner.execute(captured);
   });
@@ -209,11 +203,11 @@ treadle_status treadle_graph_autotune(treadle_graph* graph, const treadle_call* 
 }
 
 treadle_status treadle_graph_populate_cuda_graph(treadle_graph* graph, const treadle_call* call, void* cuda_graph) {
-  return guarded([&] { capture_call(graph, call, cuda_graph, true); });
+  return guarded([&] { capture_call(graph, call, cuda_graph, populate_cuda_graph); });
 }
 
 treadle_status treadle_graph_update_cuda_graph(treadle_graph* graph, const treadle_call* call, void* cuda_graph) {
-  return guarded([&] { capture_call(graph, call, cuda_graph, false); });
+  return guarded([&] { capture_call(graph, call, cuda_graph, update_cuda_graph); });
 }
 
 treadle_status treadle_graph_serialize(treadle_graph* graph, treadle_bytes* bytes) {

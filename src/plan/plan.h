@@ -36,12 +36,11 @@ class Plan {
   /// Null until it is built.
   const Executable* executable() const { return built_.load(std::memory_order_acquire); }
 
-  /// Throws unless the plan is built and suits the context, whose device is resolved, and the buffers.
-  void check(Context context, const Buffers& buffers) const;
-  /// Checks, and then issues the work.
+  /// Launches nothing unless the plan is built and suits the context, whose device is resolved, and the buffers.
   void execute(Context context, const Buffers& buffers) const;
 
  private:
+  void check(Context context, const Buffers& buffers) const;
   void check_buffers(const Executable& executable, const Buffers& buffers) const;
 
   std::shared_ptr<const Schedule> schedule_;

@@ -179,10 +179,7 @@ int64_t Planner::workspace_bytes(const Call& call) {
 void Planner::execute(const Call& call) {
   const Plan& model = plan(call.plan);
   const Context context{device_for(call.context), call.context.stream};
-  const auto run = [&](const Plan& plan) {
-    call.is_dry_run ? plan.check(context, call.buffers) : plan.execute(context, call.buffers);
-  };
-  if (call.overrides.empty()) return run(model);
+  if (call.overrides.empty()) return model.execute(context, call.buffers);
 
   const auto reshaped = reshaped_.get(model, filters_, call.overrides);
   const bool size_is_known = call.buffers.bytes != nullptr && call.buffers.bytes[call.buffers.slots.size()] >= 0;
@@ -193,7 +190,7 @@ void Planner::execute(const Call& call) {
          "overrides to get_workspace_size",
          reshaped->workspace_bytes(), reported);
   }
-  run(*reshaped);
+  reshaped->execute(context, call.buffers);
 }
 
 void Planner::autotune(const Call& call) {

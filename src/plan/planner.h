@@ -17,7 +17,6 @@ struct Call {
   int64_t plan;
   Buffers buffers;
   std::vector<ShapeOverride> overrides;
-  bool is_dry_run = false;  ///< Check everything and launch nothing.
 };
 
 class Planner {

@@ -110,31 +110,4 @@ double time_microseconds(Context context, const std::function<void()>& enqueue) 
   return 1e3 * milliseconds;
 }
 
-size_t cuda_graph_size(void* cuda_graph) {
-  size_t count = 0;
-  TREADLE_CUDA(cuGraphGetNodes, static_cast<CUgraph>(cuda_graph), nullptr, &count);
-  return count;
-}
-
-void capture_into(void* cuda_graph, int device, const std::function<void(Context)>& enqueue) {
-  const DeviceScope scope(device);
-  auto* graph = static_cast<CUgraph>(cuda_graph);
-  size_t count = cuda_graph_size(graph);
-  std::vector<CUgraphNode> nodes(count);
-  if (count != 0) TREADLE_CUDA(cuGraphGetNodes, graph, nodes.data(), &count);
-  for (CUgraphNode node : nodes) TREADLE_CUDA(cuGraphDestroyNode, node);
-
-  CUstream stream = nullptr;
-  TREADLE_CUDA(cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING);
-  const std::unique_ptr<CUstream_st, CUresult (*)(CUstream)> owner(stream, driver().cuStreamDestroy);
-  TREADLE_CUDA(cuStreamBeginCaptureToGraph, stream, graph, nullptr, nullptr, 0, CU_STREAM_CAPTURE_MODE_RELAXED);
-  try {
-    enqueue({device, stream});
-  } catch (...) {
-    driver().cuStreamEndCapture(stream, &graph);
-    throw;
-  }
-  TREADLE_CUDA(cuStreamEndCapture, stream, &graph);
-}
-
 }  // namespace treadle

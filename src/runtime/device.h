@@ -45,8 +45,4 @@ void synchronize(Context context);
 /// The time on the device of the work that `enqueue` puts on the context's stream.
 double time_microseconds(Context context, const std::function<void()>& enqueue);
 
-/// Replaces the nodes of a CUgraph by the work that `enqueue` puts on the context that it is given.
-void capture_into(void* cuda_graph, int device, const std::function<void(Context)>& enqueue);
-size_t cuda_graph_size(void* cuda_graph);
-
 }  // namespace treadle

@@ -8,16 +8,18 @@
 namespace treadle {
 
 // Every driver call that treadle makes. Each has the same symbol and signature in CUDA 12.8 and 13.
-#define TREADLE_DRIVER_FUNCTIONS(X)                                                                                    \
-  X(cuInit)                                                                                                            \
-  X(cuDriverGetVersion) X(cuGetErrorName) X(cuGetErrorString) X(cuDeviceGetCount) X(cuDeviceGetName)                   \
-      X(cuDeviceGetAttribute) X(cuDevicePrimaryCtxRetain) X(cuCtxGetCurrent) X(cuCtxGetDevice) X(cuCtxPushCurrent)     \
-          X(cuCtxPopCurrent) X(cuLibraryLoadData) X(cuLibraryGetKernel) X(cuKernelSetAttribute) X(cuKernelGetFunction) \
-              X(cuTensorMapEncodeTiled) X(cuTensorMapReplaceAddress) X(cuLaunchKernelEx) X(cuMemAlloc) X(cuMemFree)    \
-                  X(cuMemcpyAsync) X(cuMemsetD32Async) X(cuStreamCreate) X(cuStreamDestroy) X(cuStreamSynchronize)     \
-                      X(cuEventCreate) X(cuEventRecord) X(cuEventSynchronize) X(cuEventElapsedTime) X(cuEventDestroy)  \
-                          X(cuStreamBeginCaptureToGraph) X(cuStreamEndCapture) X(cuGraphGetNodes)                      \
-                              X(cuGraphDestroyNode)
+// clang-format off
+#define TREADLE_DRIVER_FUNCTIONS(X) \
+  X(cuInit) X(cuDriverGetVersion) X(cuGetErrorName) X(cuGetErrorString) X(cuDeviceGetCount) X(cuDeviceGetName) \
+  X(cuDeviceGetAttribute) X(cuDevicePrimaryCtxRetain) X(cuCtxGetCurrent) X(cuCtxGetDevice) X(cuCtxPushCurrent) \
+  X(cuCtxPopCurrent) X(cuLibraryLoadData) X(cuLibraryGetKernel) X(cuKernelSetAttribute) X(cuKernelGetFunction) \
+  X(cuTensorMapEncodeTiled) X(cuTensorMapReplaceAddress) X(cuLaunchKernelEx) X(cuMemAlloc) X(cuMemFree) \
+  X(cuMemcpyAsync) X(cuMemsetD32Async) X(cuStreamCreate) X(cuStreamDestroy) X(cuStreamSynchronize) X(cuEventCreate) \
+  X(cuEventRecord) X(cuEventSynchronize) X(cuEventElapsedTime) X(cuEventDestroy) X(cuStreamBeginCaptureToGraph) \
+  X(cuStreamEndCapture) X(cuGraphGetNodes) X(cuGraphCreate) X(cuGraphDestroy) X(cuGraphNodeGetType) \
+  X(cuGraphKernelNodeGetParams) X(cuGraphKernelNodeSetParams) X(cuGraphMemsetNodeGetParams) \
+  X(cuGraphMemsetNodeSetParams)
+// clang-format on
 
 struct Driver {
   Driver();

@@ -58,13 +58,26 @@ def test_a_cuda_graph_is_populated_and_given_other_buffers(device):
     graph, x, y = negation(device, a)
     cuda_graph, executable = ctypes.c_void_p(), ctypes.c_void_p()
     assert driver.cuGraphCreate(ctypes.byref(cuda_graph), 0) == 0
-    for fill, source in [(graph.populate_cuda_graph, a), (graph.update_cuda_graph, b)]:
-        fill(device.handle, {x.get_uid(): source.data_ptr(), y.get_uid(): result.data_ptr()}, 0, cuda_graph.value)
-        assert driver.cuGraphInstantiateWithFlags(ctypes.byref(executable), cuda_graph, ctypes.c_uint64(0)) == 0
-        assert driver.cuGraphLaunch(executable, None) == 0
-        assert torch.equal(result, -source)
-        assert driver.cuGraphExecDestroy(executable) == 0
+    parent, child = ctypes.c_void_p(), ctypes.c_void_p()
+
+    def pack(source):
+        return {x.get_uid(): source.data_ptr(), y.get_uid(): result.data_ptr()}
+
+    graph.populate_cuda_graph(device.handle, pack(a), 0, cuda_graph.value)
+    assert driver.cuGraphCreate(ctypes.byref(parent), 0) == 0
+    assert driver.cuGraphAddChildGraphNode(ctypes.byref(child), parent, None, ctypes.c_size_t(0), cuda_graph) == 0
     assert driver.cuGraphDestroy(cuda_graph) == 0
+    assert driver.cuGraphInstantiateWithFlags(ctypes.byref(executable), parent, ctypes.c_uint64(0)) == 0
+    assert driver.cuGraphLaunch(executable, None) == 0
+    assert torch.equal(result, -a)
+
+    assert driver.cuGraphChildGraphNodeGetGraph(child, ctypes.byref(cuda_graph)) == 0
+    graph.update_cuda_graph(device.handle, pack(b), 0, cuda_graph.value)
+    assert driver.cuGraphExecChildGraphNodeSetParams(executable, child, cuda_graph) == 0
+    assert driver.cuGraphLaunch(executable, None) == 0
+    assert torch.equal(result, -b)
+    assert driver.cuGraphExecDestroy(executable) == 0
+    assert driver.cuGraphDestroy(parent) == 0
 
 
 @pytest.mark.parametrize("operation, status", [("neg", 0), ("abs", 1)])
