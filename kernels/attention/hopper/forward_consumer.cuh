@@ -164,12 +164,13 @@ class ForwardConsumer {
       };
       Mask<kKeys>(kept(points.rows[0]), kept(points.rows[1])).apply(scores_, -float_infinity());
     }
+    // A first try would compile the caller's dropout mask in twice.
+    const bool is_exact = kIsGiven<typename Config::Weight> || p_.tracks_maxima;
     wait_turn();
-    softmax_.add(scores_, exponent(), is_first, p_.tracks_maxima, probabilities_, sums_,
-                 [&](int patch, const Patch& powers) {
-                   const Points here = points.at(patch);
-                   return weighted<Config>(params_, here, here.draw(p_.dropout, scalars_), powers);
-                 });
+    softmax_.add(scores_, exponent(), is_first, is_exact, probabilities_, sums_, [&](int patch, const Patch& powers) {
+      const Points here = points.at(patch);
+      return weighted<Config>(params_, here, here.draw(p_.dropout, scalars_), powers);
+    });
     pass_turn();
     if constexpr (Config::kNotesPeaks) softmax_.note_peaks(probabilities_);
   }
