@@ -56,7 +56,7 @@ def test_types_that_tensor_cores_take(device, slow, rng, a_type, b_type, compute
     a, b = small_integers(rng, (1, 136, 304), a_type), in_order(small_integers(rng, (1, 304, 272), b_type), b_order)
     g, c = multiply(device, a, b, np.float32 if compute == data_type.FLOAT else np.int32, compute)
     every_plan = slow and b_order == "column" and a_type in (E4M3, np.float32, np.int8)
-    for name, result in runs(device, slow, g, c) if every_plan else [("", g.run(c, engine=HOPPER))]:
+    for name, result in runs(device, slow, g, c) if every_plan else [next(g.run_every_plan(c, engine=HOPPER))]:
         assert_equal(result, product(a, b), name)
 
 

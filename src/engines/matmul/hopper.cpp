@@ -15,19 +15,29 @@ constexpr TileShape kShapes[] = {
     {64, 128, kPingPong, 1},     {64, 64, kPingPong, 1},
 };
 
-/// Registers are the limit: the largest tiles leave none for a second set of sums or for a demanding epilogue.
-bool suits(const TileShape& shape, const HopperProblem& hopper, const PackedFactors& factors) {
-  const Problem& problem = hopper.problem;
-  const bool has_spare_epilogue =
+/// The largest tiles leave no registers for a second set of sums, or for a demanding epilogue.
+bool has_registers(const TileShape& shape, const HopperProblem& hopper, const PackedFactors& factors) {
+  const bool has_light_epilogue =
       !hopper.epilogue.is_long() && !hopper.epilogue.stages_loads() && hopper.step.reductions.empty();
-  const bool is_spare = factors.summation == Summation::kDirect && has_spare_epilogue && !problem.groups;
-  const int most_sums = factors.summation == Summation::kScaled ? 96 : is_spare ? 192 : 128;
-  // Every layout looks alike at a depth of 1, and would bring a whole further set of kernels.
-  const bool is_needed =
-      problem.depth() > 1 || shape.rows * shape.sum_columns == kChunkColumns * kChunkColumns || problem.b.size() > 1;
+  const bool is_light = factors.summation == Summation::kDirect && has_light_epilogue && !hopper.problem.groups;
+  return shape.sum_registers() <= (factors.summation == Summation::kScaled ? 96 : is_light ? 192 : 128);
+}
+
+/// Shapes that would gain little are left out, since each that is ever chosen costs a compile.
+bool is_worth_a_kernel(const TileShape& shape, const HopperProblem& hopper, const PackedFactors& factors) {
+  const Problem& problem = hopper.problem;
+  // A vector has no layout, so it may look like another structure and bring a whole further set of kernels.
+  if ((problem.depth() == 1 || problem.columns() == 1) && problem.b.size() == 1) {
+    return shape.rows == kChunkColumns && shape.sum_columns == kChunkColumns;
+  }
+  const bool could_multicast = shape.schedule == kPingPong && shape.rows > kChunkColumns && shape.cluster == 1;
+  return !could_multicast || factors.gathers || hopper.epilogue.stages_loads();
+}
+
+bool suits(const TileShape& shape, const HopperProblem& hopper, const PackedFactors& factors) {
   return shape.sum_columns % (kChunkColumns * factors.b.size()) == 0 &&
-         shape.cluster <= (factors.gathers ? 1 : hopper.target.sm_count) && shape.sum_registers() <= most_sums &&
-         is_needed;
+         shape.cluster <= (factors.gathers ? 1 : hopper.target.sm_count) && has_registers(shape, hopper, factors) &&
+         is_worth_a_kernel(shape, hopper, factors);
 }
 
 /// Shares the shared memory between the epilogue and the ring. Returns whether there is enough. A load that the

@@ -70,7 +70,13 @@ class Estimate {
     // A ping-pong consumer has no one to keep the tensor cores busy while it promotes.
     const bool promotes = factors.summation == Summation::kPromoted || factors.summation == Summation::kScaled;
     const double sums = plan.shape.rows * partition.tile_columns * products;
-    tensor_ = sums * kPerSum * (!promotes ? 1 : is_ping_pong() ? 1.6 : plan.shape.sum_columns > 192 ? 1.08 : 1.05);
+    // A narrow wgmma waits for shared memory, and takes about as long as one of this width.
+    const double paced_columns = std::max(columns, 96 + columns / 6);
+    tensor_ = plan.shape.rows * paced_columns * kPerSum *
+              (!promotes                      ? 1
+               : is_ping_pong()               ? 1.6
+               : plan.shape.sum_columns > 192 ? 1.08
+                                              : 1.05);
 
     constexpr double kNarrowedChunk = 0.65;
     const double chunks =
