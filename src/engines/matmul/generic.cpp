@@ -48,11 +48,13 @@ double microseconds(const Problem& problem, int tile, const Target& target) {
   constexpr double kLaunch = 6;
   constexpr double kProductsPerMicrosecond = 1e5;  // Of one SM, in fp32.
   constexpr double kLatencyOfBlock = 1;
+  constexpr double kPerPoint = 5e-4;  // Of an epilogue that goes an element at a time.
   const double waves = ceil_div(Partition{tile, tile}.tiles(problem), target.sm_count);
   const double blocks = ceil_div(problem.depth(), block_depth(tile)) + 2;
   const double block_time =
       1.0 * tile * kTileElementsPerDepth * bytes_of(problem.sum_dtype) / 4 / kProductsPerMicrosecond;
-  return kLaunch + blocks * std::max(waves * block_time, (1 + waves) / 2 * kLatencyOfBlock);
+  const double points = 1.0 * problem.batches() * problem.rows() * problem.columns() / target.sm_count;
+  return kLaunch + points * kPerPoint + blocks * std::max(waves * block_time, (1 + waves) / 2 * kLatencyOfBlock);
 }
 
 Offer offer(const Step& step, const Target& target) {
