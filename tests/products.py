@@ -89,7 +89,6 @@ def relative_error(result, expected):
 
 
 def runs(device, slow, graph, *outputs, engine=""):
-    """(name, results) of every plan, or on the emulator in a quick run of the default one."""
-    if device.name == "emulated" and not slow:
-        return [("the default plan", graph.run(*outputs, engine=engine))]
-    return graph.run_every_plan(*outputs, engine=engine)
+    """(name, results) of every plan of `engine`; on the emulator in a quick run, of only the best."""
+    plans = graph.run_every_plan(*outputs, engine=engine)
+    return [next(plans)] if device.name == "emulated" and not slow else plans
