@@ -26,6 +26,7 @@ Value TensorValues::get(TensorId id) {
     const auto* real = std::get_if<double>(&*tensor.embedded);
     value = real != nullptr ? builder_.parameter(*real, tensor.dtype)
                             : builder_.integer_parameter(std::get<int64_t>(*tensor.embedded), tensor.dtype);
+    value = broadcast(value, tensor.dims);  // A parameter has no axes, and ops rely on the tensor's rank.
   } else if (tensor.is_by_value) {
     value = builder_.load_host_value(memory(id));
   } else if (is_tiled(tensor)) {

@@ -132,9 +132,19 @@ def stretch(description, rng):
                 tensors[output].update(dim=[], stride=[])
 
 
+def shrink_to_scalars(description, rng):
+    """Leaves one element in each tensor, and passes some inputs by value."""
+    produced = {output for node in description["nodes"] for output in node["outputs"].values()}
+    for index, tensor in enumerate(description["tensors"]):
+        tensor.update(dim=[1] * len(tensor["dim"]), stride=[])
+        if index not in produced:
+            tensor.update(rng.choice([{}, {"real": 1.0}, {"integer": 1}, {"is_pass_by_value": True}]))
+
+
 def mutant_of(text, rng):
     description = json.loads(text)
-    for change in rng.choice([[mutate], [mutate, mutate], [stretch], [stretch, stretch], [stretch, mutate]]):
+    recipes = [[mutate], [mutate, mutate], [stretch], [stretch, stretch], [stretch, mutate], [shrink_to_scalars]]
+    for change in rng.choice(recipes):
         change(description, rng)
     return json.dumps(description)
 

@@ -31,6 +31,14 @@ def test_an_old_gpu_is_named_with_the_one_needed():
         layer.built(sm_version=75)
 
 
+def test_more_experts_than_a_kernel_can_count_are_refused():
+    g = treadle.pygraph("", np.float16, sm_version=90)
+    offsets = g.tensor([2**32, 1, 1], data_type=np.int32)
+    g.moe_grouped_matmul(g.tensor([1, 16, 8]), g.tensor([2**32, 8, 8]), offsets).set_output(True)
+    with pytest.raises(treadle.cudnnGraphNotSupportedError, match=r"2\^31 or more"):
+        g.build(layer.A)
+
+
 def test_a_missing_compiler_is_named_with_where_it_was_sought(tmp_path):
     code = "try: layer.built(sm_version=90)\nexcept Exception as error: print(error)"
     printed, _ = layer.python(code, TREADLE_NVRTC_LIBRARY=tmp_path / "absent.so")

@@ -135,3 +135,15 @@ def test_the_key_ignores_names_and_nothing_else():
     ]
     assert key_after(rename) == key_after(lambda description: None)
     assert len({key_after(edit) for edit in [rename, *edits]}) == 1 + len(edits)
+
+
+def test_a_scalar_that_carries_its_value_keeps_its_rank(device):
+    tensors = [{"dim": [1, 1, 1], "real": 3}, {"dim": [1, 1, 2], "uid": 1}, {"uid": 2}]
+    nodes = [{"op": "matmul", "inputs": {"A": [0], "B": [1]}, "outputs": {"C": 2}}]
+    description = {"format": "treadle.graph", "version": 1, "io_data_type": "FLOAT", "tensors": tensors, "nodes": nodes}
+    g, result = restored(json.dumps(description), device.handle), np.array([1, 2], np.float32)
+    g.build(layer.A)
+    b, c, workspace = (layer.upload(device.handle, x) for x in (result, result, np.zeros(g.get_workspace_size())))
+    g.execute({1: b.address, 2: c.address}, workspace.address)
+    c.read(result)
+    assert result.tolist() == [3, 6]

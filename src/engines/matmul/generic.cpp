@@ -64,7 +64,8 @@ Offer offer(const Step& step, const Target& target) {
     return decline("it takes one plain product with a pointwise epilogue");
   }
   const auto problem = std::make_shared<const Problem>(*problem_of(step));
-  if (!problem->is_addressable()) return decline("a side of the product, or its number of tiles, is 2^31 or more");
+  if (!problem->is_addressable())
+    return decline("a side of the product, or its number of tiles or groups, is 2^31 or more");
   const bool fills_gpu = Partition{128, 128}.tiles(*problem) >= target.sm_count;
   const int tile = bytes_of(problem->sum_dtype) == 4 && fills_gpu && problem->columns() > 64 ? 128 : 64;
   return {{{.name = format("{0}x{0}", tile),

@@ -101,7 +101,8 @@ Offer offer(const Step& step, const Target& target) {
   if (!found || found->b.size() > 2 || found->b[0].dtype() != found->b.back().dtype()) {
     return decline("it takes one product, or two of one type that have a factor in common");
   }
-  if (!found->is_addressable()) return decline("a side of the product, or its number of tiles, is 2^31 or more");
+  if (!found->is_addressable())
+    return decline("a side of the product, or its number of tiles or groups, is 2^31 or more");
   if (found->depth() == 0) return decline("the product has no terms");
   if (std::string obstacle = reduction_obstacle(step, *found); !obstacle.empty())
     return {.reason = std::move(obstacle)};

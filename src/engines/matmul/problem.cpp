@@ -42,7 +42,9 @@ Grouping Problem::grouping() const {
 
 bool Problem::is_addressable() const {
   const Partition finest{.tile_rows = 32, .tile_columns = kWidthStep};
-  return std::max({rows(), columns(), depth(), body.dims.end()[-2], finest.tiles(*this)}) <= kLargestPosition;
+  const int64_t group_count = groups ? groups->count : 0;
+  return std::max({rows(), columns(), depth(), group_count, body.dims.end()[-2], finest.tiles(*this)}) <=
+         kLargestPosition;
 }
 
 std::optional<Problem> problem_of(const Step& step) {
