@@ -57,6 +57,15 @@ def test_rows_beyond_the_last_group_are_left_alone(device, slow, rng, sizes):
         assert np.all(result[0, sum(sizes) :].view(np.uint16) == 0xFFFF), name
 
 
+def test_column_major_tokens_in_groups_that_start_anywhere(device, slow, rng):
+    sizes = [3, 0, 50, 11]
+    tokens, weights = column_major(small_integers(rng, (1, 64, 128))), column_major(small_integers(rng, (4, 128, 136)))
+    g = device.graph()
+    out = g.moe_grouped_matmul(g.input(tokens), g.input(weights), g.input(offsets_of(sizes)))
+    for name, result in runs(device, slow, g, g.output(out, BF16)):
+        assert_equal(result, grouped_product(tokens, weights, sizes), name)
+
+
 @pytest.mark.parametrize("dtype, order", [(BF16, "row"), (E4M3, "column"), (np.float32, "column")])
 def test_groups_cycle_through_the_experts_and_have_an_epilogue(device, slow, rng, dtype, order):
     skip_unless_slow_on_emulator(device, slow)

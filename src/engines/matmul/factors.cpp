@@ -199,7 +199,9 @@ std::vector<PackedFactors> pack_factors(const Problem& problem) {
   constexpr int64_t kMostScratchBytes = int64_t{1} << 34;  // The repacking kernel counts threads in 32 bits.
   std::vector<PackedFactors> ways;
   for (const Format& format : formats_of(problem)) {
-    const bool a_is_k_major = prefers_k_major(problem.a, format.a, problem.grouping());
+    // A group starts on any row, but a TMA box must start on 16 bytes of its inner axis.
+    const bool a_is_k_major =
+        problem.grouping() == Grouping::kRows || prefers_k_major(problem.a, format.a, problem.grouping());
     const bool b_is_k_major = prefers_k_major(problem.b[0], format.b, problem.grouping());
     for (const bool gathers : {false, true}) {
       const bool needs_tma = format.a == Dtype::kFloat32;  // For its rounding.
