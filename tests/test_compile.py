@@ -51,6 +51,11 @@ def test_tuned_kernels_compile_cleanly(graph, major, slow):
     assert not [complaint for plan in plans for complaint in complaints(plan)]
 
 
+def test_no_kernel_has_a_load_that_may_pass_the_wait_for_its_predecessor():
+    files = list((Path(__file__).parent.parent / "kernels").rglob("*.cuh"))
+    assert files and not [path.name for path in files if re.search(r"\.nc\b|__ldg|__restrict__", path.read_text())]
+
+
 @each_compiler
 def test_the_first_compiler_on_the_path_is_used_and_shown(major):
     folders = [str(Path(find_nvrtc(version)).parent) for version in (major, 12, 13)]

@@ -14,8 +14,8 @@ inline constexpr float kLn2 = 0.69314718056F;
 TREADLE_DEVICE int length_of(const Lengths& lengths, int batch) {
   if (!lengths.values) return lengths.capacity;
   const int* entry = lengths.values + int64_t(batch) * lengths.stride;
-  int length = ptx::load_global_read_only(entry);
-  if (lengths.is_cumulative) length = ptx::load_global_read_only(entry + lengths.stride) - length;
+  int length = ptx::load_global(entry);
+  if (lengths.is_cumulative) length = ptx::load_global(entry + lengths.stride) - length;
   return min(max(length, 0), lengths.capacity);
 }
 

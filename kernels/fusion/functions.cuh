@@ -160,7 +160,6 @@ TREADLE_FUNCTION(Tanh, (T a), ptx::tanh(a))
 TREADLE_FUNCTION(Erf, (T a), ptx::erf(a))
 
 TREADLE_FUNCTION(BitAnd, (T a, T b), T(a& b))
-TREADLE_FUNCTION(ShiftLeft, (T a, T b), T(Wrapping<T>(a) << (b & (kBits<T> - 1))))
 TREADLE_FUNCTION(ShiftRight, (T a, T b), T(a >> (b & (kBits<T> - 1))))
 
 TREADLE_FUNCTION(Equal, (T a, T b), a == b)

@@ -7,8 +7,8 @@
 
 namespace treadle::kernels {
 
-/// How data is going to be used. Only kAny may read what another thread of the running kernel writes.
-enum class Reuse { kAny, kReadOnly, kReadOnce };
+/// Whether data is worth keeping in L1.
+enum class Reuse { kAny, kReadOnce };
 
 /// What one instruction moves.
 template <int kBytes>
@@ -18,8 +18,6 @@ template <Reuse kReuse, class T>
 TREADLE_DEVICE T load_piece(const T* pointer) {
   if constexpr (kReuse == Reuse::kReadOnce)
     return ptx::load_global_streaming(pointer);
-  else if constexpr (kReuse == Reuse::kReadOnly)
-    return ptx::load_global_read_only(pointer);
   else
     return ptx::load_global(pointer);
 }
@@ -31,7 +29,7 @@ TREADLE_DEVICE uint8_t* byte_of(const void* base, int64_t offset) {
   return static_cast<uint8_t*>(const_cast<void*>(base)) + byte;
 }
 
-template <class T, Reuse kReuse = Reuse::kReadOnly>
+template <class T, Reuse kReuse = Reuse::kAny>
 TREADLE_DEVICE T load_element(const void* base, int64_t offset) {
   const uint8_t* address = byte_of<T>(base, offset);
   if constexpr (kBits<T> < 8) {
@@ -96,7 +94,7 @@ struct Pieces {
 };
 
 /// N is a power of two. The vector fills whole bytes, and is aligned to its size or to 16 bytes, whichever is less.
-template <class T, int N, Reuse kReuse = Reuse::kReadOnly>
+template <class T, int N, Reuse kReuse = Reuse::kAny>
 TREADLE_DEVICE Vec<T, N> load_vector(const void* base, int64_t offset) {
   Pieces<T, N> raw;
   const auto* address = reinterpret_cast<const typename Pieces<T, N>::Type*>(byte_of<T>(base, offset));

@@ -11,7 +11,7 @@ inline constexpr int kNowhere = -1;
 
 /// What `position` stands for; kNowhere if that is out of range, or the position is not `inside`.
 TREADLE_DEVICE int looked_up(const IndexParams& index, int position, bool inside) {
-  const int found = inside ? ptx::load_global_read_only(index.indices + position * index.stride) : kNowhere;
+  const int found = inside ? ptx::load_global(index.indices + position * index.stride) : kNowhere;
   return uint32_t(found) < uint32_t(index.limit) ? found : kNowhere;
 }
 

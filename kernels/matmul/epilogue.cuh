@@ -254,7 +254,7 @@ class Epilogue {
     const auto& operand = operands_[kIndex];
     const auto word_at = [&](int position, int axis) {
       const auto* first = static_cast<const Raw<Element>*>(operand.pointer()) + origin_.offset_in(operand);
-      return ptx::load_global_read_only(first + int64_t{position} * int(operand.strides[axis]));
+      return ptx::load_global(first + int64_t{position} * int(operand.strides[axis]));
     };
     if constexpr (kHasAccess<Body, kIndex, Access::kPerRow>) {
 #pragma unroll

@@ -76,7 +76,7 @@ class Routing {
     if (!p.only_counts && p.block_counts != nullptr) {
 #pragma unroll 8
       for (int block = 0; block < ptx::block_count(); ++block) {
-        const int count = ptx::load_global_read_only(p.block_counts + block * buckets(p) + bucket);
+        const int count = ptx::load_global(p.block_counts + block * buckets(p) + bucket);
         before += block < ptx::block_index() ? count : 0;
         after += block > ptx::block_index() ? count : 0;
       }

@@ -98,7 +98,7 @@ struct StagedChunk {
   };
 
   struct Inwards {
-    static TREADLE_DEVICE T read(Place place) { return place.inside ? ptx::load_global_read_only(place.element) : T{}; }
+    static TREADLE_DEVICE T read(Place place) { return place.inside ? ptx::load_global(place.element) : T{}; }
     static TREADLE_DEVICE void write(Place place, T value) { ptx::store_shared(place.address, value); }
   };
 

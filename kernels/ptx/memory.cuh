@@ -68,6 +68,8 @@ TREADLE_DEVICE Words<4> to_words(const T& value) {
   const detail::Words<4> words = detail::to_words(value); \
   TREADLE_BY_SIZE(instruction, "[%4], ", tail ";", : : TREADLE_WORDS("r"), __VA_ARGS__ : "memory")
 
+// No load is non-coherent, even of an input. Kernels start while their predecessors still write, and ptxas moves such
+// loads above the wait for them.
 template <class T>
 TREADLE_DEVICE T load_global(const T* pointer) {
   TREADLE_LOAD("ld.global", "", "l"(pointer));
@@ -78,22 +80,16 @@ TREADLE_DEVICE T load_global(const T* pointer, CacheHint hint) {
   TREADLE_LOAD("ld.global.L2::cache_hint", ", %5", "l"(pointer), "l"(uint64_t(hint)));
 }
 
-// For data that no thread writes while the kernel runs. The assembler may move these loads above stores.
-template <class T>
-TREADLE_DEVICE T load_global_read_only(const T* pointer) {
-  TREADLE_LOAD("ld.global.nc", "", "l"(pointer));
-}
-
-// For read-only data that is read once: it leaves L1 alone.
+// For data that is read once: it leaves L1 alone.
 template <class T>
 TREADLE_DEVICE T load_global_streaming(const T* pointer) {
-  TREADLE_LOAD("ld.global.nc.L1::no_allocate", "", "l"(pointer));
+  TREADLE_LOAD("ld.global.L1::no_allocate", "", "l"(pointer));
 }
 
 // The same, and L2 fetches the 256 bytes around it.
 template <class T>
 TREADLE_DEVICE T load_global_streaming_ahead(const T* pointer) {
-  TREADLE_LOAD("ld.global.nc.L1::no_allocate.L2::256B", "", "l"(pointer));
+  TREADLE_LOAD("ld.global.L1::no_allocate.L2::256B", "", "l"(pointer));
 }
 
 // Reads from L2, where other blocks' writes are.

@@ -8,26 +8,26 @@
 
 namespace treadle {
 
+// clang-format off
 // X(Name, arguments). Arguments and result have one widened type, except where a comment says otherwise.
 // Integers wrap; they divide towards zero, and by zero to zero. Min and Max pass NaN on.
 #define TREADLE_FUNCTIONS_OF_ANY_NUMBER(X) X(Add, 2) X(Sub, 2) X(Mul, 2) X(Div, 2) X(Neg, 1)
 #define TREADLE_FUNCTIONS_OF_REALS_AND_INTEGERS(X) X(Mod, 2) X(Min, 2) X(Max, 2) X(Abs, 1)
-#define TREADLE_FUNCTIONS_OF_REALS(X)                                                                           \
-  X(Pow, 2)                                                                                                     \
-  X(Floor, 1) X(Ceil, 1) X(Exp, 1) X(Expm1, 1) X(Log, 1) X(Log1p, 1) X(Sqrt, 1) X(Rsqrt, 1) X(Sin, 1) X(Cos, 1) \
-      X(Tan, 1) X(Tanh, 1) X(Sigmoid, 1) X(Erf, 1)
+#define TREADLE_FUNCTIONS_OF_REALS(X) \
+  X(Pow, 2) X(Floor, 1) X(Ceil, 1) X(Exp, 1) X(Expm1, 1) X(Log, 1) X(Log1p, 1) X(Sqrt, 1) X(Rsqrt, 1) X(Sin, 1) \
+  X(Cos, 1) X(Tan, 1) X(Tanh, 1) X(Sigmoid, 1) X(Erf, 1)
 // Of integers. ShiftRight keeps the sign.
-#define TREADLE_FUNCTIONS_OF_BITS(X) X(BitAnd, 2) X(ShiftLeft, 2) X(ShiftRight, 2)
+#define TREADLE_FUNCTIONS_OF_BITS(X) X(BitAnd, 2) X(ShiftRight, 2)
 // From reals or integers to bool.
 #define TREADLE_COMPARISONS(X) X(Equal, 2) X(NotEqual, 2) X(Less, 2) X(LessEqual, 2)
 #define TREADLE_FUNCTIONS_OF_BOOLS(X) X(And, 2) X(Or, 2) X(Not, 1)
 // Select(bool, T, T). Random(seed, offset, index), all int64, is kernels/numeric/philox.h's uniform fp32.
 // Imag(complex) is of the real type, and Pair(real, real) of the complex one.
 #define TREADLE_MIXED_FUNCTIONS(X) X(Select, 3) X(Random, 3) X(Imag, 1) X(Pair, 2)
-#define TREADLE_POINTWISE_FUNCTIONS(X)                                                                  \
-  TREADLE_FUNCTIONS_OF_ANY_NUMBER(X)                                                                    \
-  TREADLE_FUNCTIONS_OF_REALS_AND_INTEGERS(X) TREADLE_FUNCTIONS_OF_REALS(X) TREADLE_FUNCTIONS_OF_BITS(X) \
-      TREADLE_COMPARISONS(X) TREADLE_FUNCTIONS_OF_BOOLS(X) TREADLE_MIXED_FUNCTIONS(X)
+#define TREADLE_POINTWISE_FUNCTIONS(X) \
+  TREADLE_FUNCTIONS_OF_ANY_NUMBER(X) TREADLE_FUNCTIONS_OF_REALS_AND_INTEGERS(X) TREADLE_FUNCTIONS_OF_REALS(X) \
+  TREADLE_FUNCTIONS_OF_BITS(X) TREADLE_COMPARISONS(X) TREADLE_FUNCTIONS_OF_BOOLS(X) TREADLE_MIXED_FUNCTIONS(X)
+// clang-format on
 
 enum class Function : uint8_t {
 #define TREADLE_FUNCTION_ENUMERATOR(Name, arguments) k##Name,

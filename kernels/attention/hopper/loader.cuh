@@ -92,7 +92,7 @@ class PagedKeys {
   template <class Tile>
   TREADLE_DEVICE int page_of(int first_key, int row) const {
     if (first_key < 0 || row >= Tile::kRows || first_key + row >= keys_) return 0;
-    return ptx::load_global_read_only(table_ + (first_key + row) / tensor_.page_size * tensor_.table.token_stride);
+    return ptx::load_global(table_ + (first_key + row) / tensor_.page_size * tensor_.table.token_stride);
   }
 
   const ClippedMap& map_;

@@ -72,7 +72,6 @@ RunFunction of_integers(Function function) {
     case kMod: return each<T, T>([](T a, T b) -> T { return b == 0 || b == -1 ? 0 : a % b; });
     case kAbs: return each<T>([](T a) { return a < 0 ? subtract<T>(0, a) : a; });
     case kBitAnd: return each<T, T>([](T a, T b) -> T { return a & b; });
-    case kShiftLeft: return each<T, T>([](T a, T b) -> T { return a << (b & kShiftMask); });
     case kShiftRight: return each<T, T>([](T a, T b) -> T { return a >> (b & kShiftMask); });
     default:
       return each<T, T, T>([](T seed, T offset, T index) { return kernels::random_uniform(seed, offset, index); });

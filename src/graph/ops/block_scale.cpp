@@ -214,14 +214,16 @@ extern const OpDef kBlockScaleDequantize{
     .spellings = {{"block_scale_dequantize(input: X, descale: scale, block_size, is_negative_scale=False, ...)"},
                   "Block_scale_dequantize_attributes",
                   {"block_scale_dequantize(X, scale)"},
-                  {"set_block_size(const int32_t* sizes, int32_t count) { node_.integers(\"block_size\").assign(sizes, "
-                   "sizes + count); }",
-                   "set_block_size(const std::vector<int32_t>& sizes) { set_block_size(sizes.data(), "
-                   "static_cast<int32_t>(sizes.size())); }",
-                   "set_block_size(std::initializer_list<int64_t> sizes) { node_.integers(\"block_size\") = sizes; }",
-                   "set_block_size(int32_t size, int32_t index = 0) { auto& sizes = node_.integers(\"block_size\"); "
-                   "const auto at = static_cast<size_t>(index); "
-                   "if (sizes.size() <= at) sizes.resize(at + 1, 1); sizes.at(at) = size; }",
+                  {R"(set_block_size(const int32_t* sizes, int32_t count) {
+                        node_.integers("block_size").assign(sizes, sizes + count); })",
+                   R"(set_block_size(const std::vector<int32_t>& sizes) {
+                        set_block_size(sizes.data(), static_cast<int32_t>(sizes.size())); })",
+                   R"(set_block_size(std::initializer_list<int64_t> sizes) { node_.integers("block_size") = sizes; })",
+                   R"(set_block_size(int32_t size, int32_t index = 0) {
+                        auto& sizes = node_.integers("block_size");
+                        const auto at = static_cast<size_t>(index);
+                        if (sizes.size() <= at) sizes.resize(at + 1, 1);
+                        sizes.at(at) = size; })",
                    "set_is_negative_scale(is_negative_scale)"}},
     .infer = infer_dequantize,
     .decompose =

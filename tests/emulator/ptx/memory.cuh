@@ -44,11 +44,6 @@ T load_global(const T* pointer, CacheHint = CacheHint::kNormal) {
 }
 
 template <class T>
-T load_global_read_only(const T* pointer) {
-  return load_global(pointer);
-}
-
-template <class T>
 T load_global_streaming(const T* pointer) {
   return load_global(pointer);
 }

@@ -153,7 +153,7 @@ struct PlainCopies : TestKernel<kWarpThreads> {
     ptx::store_global(to, ptx::load_global(from));
     ptx::store_global(to + 64, ptx::load_global(from + 64, ptx::CacheHint::kEvictLast), ptx::CacheHint::kEvictFirst);
     ptx::store_global_streaming(to + 128, ptx::load_global_streaming(from + 128));
-    ptx::store_global(to + 192, ptx::load_global_read_only(from + 192));
+    ptx::store_global(to + 192, ptx::load_global(from + 192));
     slots.store(lane, ptx::load_global_coherent(from + 256));
     ptx::store_global(to + 256, slots.load(lane));
 
