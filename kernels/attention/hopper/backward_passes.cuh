@@ -132,8 +132,7 @@ struct FinishQueries {
       const float scale = evaluate_scalars(params.scalars).score_scale;
 #pragma unroll
       for (int quad = 0; quad < Part::kQuads; ++quad) {
-        const auto values =
-            load_vector<float, 4, Reuse::kAny>(Part::sums_of(p, entry, consumer), 4 * Part::place_of(quad));
+        const auto values = load_vector<float, 4>(Part::sums_of(p, entry, consumer), 4 * Part::place_of(quad));
 #pragma unroll
         for (int i = 0; i < 4; ++i) sums[4 * quad + i] = values[i] * scale;
       }
@@ -167,7 +166,7 @@ struct SumHeads {
     float sum = 0;
 #pragma unroll 4
     for (int part = 0; part < p.parts_per_head; ++part)
-      sum += load_element<float, Reuse::kAny>(p.parts.data, first + part * p.parts.head_stride);
+      sum += load_element<float>(p.parts.data, first + part * p.parts.head_stride);
     store_feature<typename Config::Result>(p.result, row_of(p.result, batch, head, key), feature, sum);
   }
 };

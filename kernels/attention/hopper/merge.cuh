@@ -24,7 +24,7 @@ struct Merge {
     ptx::wait_for_prior_grid();
 
     const SplitTile tile =
-        bit_cast<SplitTile>(load_vector<int, sizeof(SplitTile) / sizeof(int), Reuse::kAny>(p.split.tiles + owner, 0));
+        bit_cast<SplitTile>(load_vector<int, sizeof(SplitTile) / sizeof(int)>(p.split.tiles + owner, 0));
     const Row row{tile.batch, tile.head + p.packing.head_of(index), tile.first_query + p.packing.query_of(index)};
     if (row.query >= tile.queries) return;
     const Scalars scalars = evaluate_scalars(params.scalars);
@@ -66,7 +66,7 @@ struct Merge {
         part_sums[i] = {};
         if (piece >= pieces) continue;
         parts[i] = ptx::load_global(reinterpret_cast<const RowSoftmax*>(p.split.softmax) + at);
-        part_sums[i] = load_vector<float, kWidth, Reuse::kAny>(p.split.sums, at * p.value_features + feature);
+        part_sums[i] = load_vector<float, kWidth>(p.split.sums, at * p.value_features + feature);
       }
       float largest = total.max;
 #pragma unroll
