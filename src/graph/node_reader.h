@@ -29,7 +29,7 @@ class NodeReader {
     }
   }
   template <class T>
-  T get_or(std::string_view name, T fallback) const {
+  T get_or(std::string_view name, const T& fallback) const {
     return has(name) ? get<T>(name) : fallback;
   }
   bool flag(std::string_view name) const { return get_or(name, false); }

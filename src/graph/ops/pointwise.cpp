@@ -217,6 +217,7 @@ void decompose(Lowering& op) {
 
 }  // namespace
 
+// NOLINTBEGIN(bugprone-suspicious-missing-comma): the long signatures take two lines.
 extern const OpDef kPointwiseOp{
     .name = "pointwise",
     .summary =
@@ -298,5 +299,6 @@ extern const OpDef kPointwiseOp{
     .infer = infer,
     .decompose = decompose,
 };
+// NOLINTEND(bugprone-suspicious-missing-comma)
 
 }  // namespace treadle

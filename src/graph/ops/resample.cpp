@@ -76,6 +76,7 @@ void interpolate(Lowering& op) {
     const auto integer = [&](int64_t number) { return builder.integer_parameter(number, Dtype::kInt64); };
     const auto sample = [&](Value index) {
       std::vector<Value> indices;
+      indices.reserve(dims.size());
       for (int other = 0; other < rank_of(dims); ++other)
         indices.push_back(other == axis ? index : builder.coordinate(dims, other));
       return cast(gather(value, indices), op.compute_dtype());
