@@ -20,7 +20,8 @@ file(GLOB sources CONFIGURE_DEPENDS native/*.cpp)
 nanobind_add_module(_compiled_module STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN treadle ${sources})
 target_link_libraries(_compiled_module PRIVATE treadle)
 target_compile_definitions(_compiled_module PRIVATE TREADLE_VERSION="${PROJECT_VERSION}")
-target_compile_options(_compiled_module PRIVATE -Wall -Wextra)
+# GCC 12 takes an empty std::optional argument for an uninitialised vector.
+target_compile_options(_compiled_module PRIVATE -Wall -Wextra $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 add_dependencies(_compiled_module treadle_package_library)
 set_target_properties(_compiled_module PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY ${package} INSTALL_RPATH $ORIGIN BUILD_WITH_INSTALL_RPATH ON LINK_DEPENDS_NO_SHARED ON)

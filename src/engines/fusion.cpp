@@ -64,8 +64,6 @@ std::string statement(const Term& term, size_t position) {
   return {};
 }
 
-int element_alignment(Dtype dtype) { return static_cast<int>(bytes_of(dtype)) / (is_complex(dtype) ? 2 : 1); }
-
 }  // namespace
 
 std::string reducer_type(Reducer reducer, Dtype dtype) {

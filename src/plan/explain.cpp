@@ -72,14 +72,17 @@ std::string explain(const Plan& plan) {
   const Graph& graph = schedule.source->graph;
   std::string text = format("plan {} for graph '{}' on {}, with {} bytes of workspace\n", plan.name(), graph.name,
                             schedule.target.name, plan.workspace_bytes());
+  // The CPU has one engine for each kind of step, and so no cost model.
+  const auto estimate = [&](const Choice& choice) {
+    return schedule.target.is_gpu() ? format("; estimated {:.1f} us", choice.candidate.microseconds) : "";
+  };
   for (size_t index = 0; index < schedule.steps.size(); ++index) {
     const ScheduledStep& step = schedule.steps[index];
     const Choice* chosen = plan.choices()[index];
-    text += format("step {}: {} runs on {}\n  {}; estimated {:.1f} us\n", index + 1, describe_nodes(graph, step.nodes),
-                   chosen->name, describe_work(step.step), chosen->candidate.microseconds);
+    text += format("step {}: {} runs on {}\n  {}{}\n", index + 1, describe_nodes(graph, step.nodes), chosen->name,
+                   describe_work(step.step), estimate(*chosen));
     for (const Choice& choice : step.choices) {
-      if (&choice != chosen)
-        text += format("  could run on {}, estimated {:.1f} us\n", choice.name, choice.candidate.microseconds);
+      if (&choice != chosen) text += format("  could run on {}{}\n", choice.name, estimate(choice));
     }
     for (const std::string& refusal : step.refusals) text += format("  {}\n", refusal);
   }

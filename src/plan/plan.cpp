@@ -98,9 +98,8 @@ void Plan::check_buffers(const Executable& executable, const Buffers& buffers) c
   const auto given = [&](size_t index) { return buffers.bytes != nullptr ? buffers.bytes[index] : -1; };
   for (int slot = 0; slot < std::ssize(slots); ++slot) {
     const Tensor& tensor = graph.tensors[slots[slot].tensor];
-    const int element = static_cast<int>(bytes_of(tensor.dtype)) / (is_complex(tensor.dtype) ? 2 : 1);
     check_buffer("the buffer of tensor", tensor.name, buffers.slots[slot], slots[slot].bytes, given(slot),
-                 std::max(executable.alignment_of(slot), element));
+                 std::max(executable.alignment_of(slot), element_alignment(tensor.dtype)));
   }
   if (layout_.bytes > 0) check_buffer("the workspace", {}, buffers.workspace, layout_.bytes, given(slots.size()), 16);
 }

@@ -59,6 +59,7 @@ constexpr bool is_floating(Dtype dtype) {
 }
 constexpr bool is_integer(Dtype dtype) { return widened(dtype) == Dtype::kInt32 || widened(dtype) == Dtype::kInt64; }
 constexpr bool is_complex(Dtype dtype) { return dtype == Dtype::kComplex64 || dtype == Dtype::kComplex128; }
+constexpr int element_alignment(Dtype dtype) { return static_cast<int>(bytes_of(dtype)) / (is_complex(dtype) ? 2 : 1); }
 constexpr bool is_16_bit_float(Dtype dtype) { return dtype == Dtype::kFloat16 || dtype == Dtype::kBFloat16; }
 constexpr bool is_fp8(Dtype dtype) { return dtype == Dtype::kE4M3 || dtype == Dtype::kE5M2; }
 

@@ -110,8 +110,7 @@ void Binder::bind(IndexParams& params, const View& indices, int64_t limit) {
 
 void Binder::bind(StridedParams& params, const View& view, const std::optional<Factor::Selection>& selection,
                   int alignment) {
-  const int element_alignment = static_cast<int>(bytes_of(view.dtype)) / (is_complex(view.dtype) ? 2 : 1);
-  bind(params.data, view.address(), std::max(alignment, element_alignment));
+  bind(params.data, view.address(), std::max(alignment, element_alignment(view.dtype)));
   std::copy(view.strides.end() - 2, view.strides.end(), params.strides);
   if (selection) bind(params.selections[selection->axis], selection->indices, selection->limit);
   const BatchSteps steps = batch_steps_of(view);
