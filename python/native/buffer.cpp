@@ -88,6 +88,20 @@ std::optional<Buffer> buffer_of(nb::handle object) {
   });
 }
 
+std::optional<Buffer> buffer_and_layout_of(nb::handle array, std::string& layout) {
+  return read_array(array, [&](const dltensor& view) {
+    constexpr uintptr_t kAlignment = 16;
+    const Buffer buffer{static_cast<char*>(view.data) + view.byte_offset, extent_in_bytes(view), device_of(view)};
+    const auto misalignment = static_cast<int32_t>(reinterpret_cast<uintptr_t>(buffer.address) % kAlignment);
+    const int32_t header[] = {view.ndim, std::bit_cast<int32_t>(view.dtype), buffer.device, misalignment};
+    layout.append(reinterpret_cast<const char*>(header), sizeof header);
+    for (const int64_t* numbers : {view.shape, view.strides}) {
+      if (view.ndim > 0) layout.append(reinterpret_cast<const char*>(numbers), view.ndim * sizeof *numbers);
+    }
+    return buffer;
+  });
+}
+
 int64_t bytes_to_end_of_storage(nb::handle object, const Buffer& buffer) {
   if (buffer.bytes <= 0 || !nb::hasattr(object, "untyped_storage")) return buffer.bytes;
   const nb::object storage = object.attr("untyped_storage")();

@@ -22,6 +22,9 @@ struct Buffer {
 /// Nothing if the object is not an address or an array.
 std::optional<Buffer> buffer_of(nb::handle object);
 
+/// The array's address. Appends to `layout` bytes that differ wherever describe_array or the device would.
+std::optional<Buffer> buffer_and_layout_of(nb::handle array, std::string& layout);
+
 /// How much memory follows the buffer's address. Programs may pass a view as the start of a larger tensor.
 int64_t bytes_to_end_of_storage(nb::handle object, const Buffer& buffer);
 

@@ -46,5 +46,6 @@ void bind_devices(nb::module_& module);
 void bind_tensor(nb::module_& module);
 void bind_node(nb::module_& module);
 void bind_graph(nb::module_& module);
+void bind_torch_calls(nb::module_& module);
 
 }  // namespace treadle::python

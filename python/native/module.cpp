@@ -53,6 +53,7 @@ NB_MODULE(_compiled_module, module) {
   bind_tensor(module);
   bind_node(module);
   bind_graph(module);
+  bind_torch_calls(module);
 }
 
 }  // namespace treadle::python

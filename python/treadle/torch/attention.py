@@ -40,23 +40,25 @@ def scaled_dot_product_attention(
         soft_cap: Scores become soft_cap * tanh(score / soft_cap), before the mask is added.
     """
     query, key, value = autocast(query, key, value)
-    heads = [tensor.shape[-3] if tensor.dim() > 2 else 1 for tensor in (query, key, value)]
-    if not enable_gqa and any(count not in (1, heads[0]) for count in heads):
-        raise ValueError(f"query, key and value have {heads} heads; grouped-query attention needs enable_gqa=True")
+    shape, key_shape, value_shape = query.shape, key.shape, value.shape
+    is_regular = len(shape) == len(key_shape) == len(value_shape) == 4 and shape[0] == key_shape[0] == value_shape[0]
+    if not enable_gqa and not (is_regular and shape[1] == key_shape[1] == value_shape[1]):
+        heads = [tensor.shape[-3] if tensor.dim() > 2 else 1 for tensor in (query, key, value)]
+        if any(count not in (1, heads[0]) for count in heads):
+            raise ValueError(f"query, key and value have {heads} heads; grouped-query attention needs enable_gqa=True")
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill_(~attn_mask, -math.inf)
 
-    rank = max(query.dim(), key.dim(), value.dim())
-    batch = query.shape[:-3]
-    if not (query.dim() == 4 and key.shape[:-3] == batch == value.shape[:-3]):
-        batch = torch.broadcast_shapes(batch, key.shape[:-3], value.shape[:-3])
+    batch = (shape[0],)
+    if not is_regular:
+        batch = torch.broadcast_shapes(shape[:-3], key_shape[:-3], value_shape[:-3])
         query, key, value = (_with_one_batch_axis(tensor, batch) for tensor in (query, key, value))
     if attn_mask is not None:
         attn_mask = _with_one_batch_axis(attn_mask, batch if math.prod(attn_mask.shape[:-3]) > 1 else ())
     if seq_len_q is not None or seq_len_kv is not None:
         seq_len_q, seq_len_kv = _lengths(seq_len_q, query), _lengths(seq_len_kv, key)
 
-    output: Tensor = forward.op(
+    output: Tensor = forward(
         query,
         key,
         value,
@@ -66,13 +68,15 @@ def scaled_dot_product_attention(
         seq_len_kv,
         torch.randint(1 << 62, (1, 1, 1, 1), device=query.device) if dropout_p else None,
         dropout_p,
-        1 / math.sqrt(query.shape[-1]) if scale is None else scale,
+        1 / math.sqrt(shape[-1]) if scale is None else scale,
         soft_cap,
         left_bound,
         0 if is_causal else right_bound,
         bottom_right,
     )[0]
-    return output if rank == 4 else output.view(*batch, *output.shape[-min(rank, 3) :])
+    if is_regular:
+        return output
+    return output.view(*batch, *output.shape[-min(max(len(shape), len(key_shape), len(value_shape)), 3) :])
 
 
 def _with_one_batch_axis(tensor: Tensor, batch: tuple[int, ...]) -> Tensor:
@@ -199,7 +203,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 def _differentiate(ctx: Any, gradient: Tensor, _: object) -> tuple[Tensor | None, ...]:
     output, stats, *tensors = ctx.saved_tensors
     wanted = ctx.needs_input_grad
-    results = backward.op(gradient, output, stats, wanted[3], wanted[4], *tensors, *ctx.settings)
+    results = backward(gradient, output, stats, wanted[3], wanted[4], *tensors, *ctx.settings)
     return tuple(results[index] if is_wanted else None for index, is_wanted in enumerate(wanted))
 
 

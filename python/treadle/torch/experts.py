@@ -22,7 +22,7 @@ def moe_mlp(x: Tensor, w_up: Tensor, w_down: Tensor, expert_ids: Tensor, expert_
     """
     x, w_up, w_down = autocast(x, w_up, w_down)
     is_training = torch.is_grad_enabled() and any(t.requires_grad for t in (x, w_up, w_down, expert_weights))
-    output: Tensor = layer.op(x, w_up, w_down, expert_ids, expert_weights, is_training)[0]
+    output: Tensor = layer(x, w_up, w_down, expert_ids, expert_weights, is_training)[0]
     return output
 
 
@@ -60,7 +60,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 def _differentiate(ctx: Any, gradient: Tensor, _: object) -> tuple[Tensor | None, ...]:
     wanted = [ctx.needs_input_grad[index] for index in (0, 1, 2, 4)]
-    results = layer_backward.op(gradient, *ctx.saved_tensors, wanted)
+    results = layer_backward(gradient, *ctx.saved_tensors, wanted)
     x, w_up, w_down, weights = (
         result if is_wanted else None for result, is_wanted in zip(results, wanted, strict=True)
     )
@@ -92,7 +92,7 @@ def moe_grouped_matmul(
     if mode not in ("none", "gather", "scatter"):
         raise ValueError(f"mode is '{mode}', but must be 'none', 'gather' or 'scatter'")
     token, weight = autocast(token, weight)
-    output: Tensor = grouped.op(token.detach(), weight.detach(), first_token_offset, token_index, token_ks, mode, top_k)
+    output: Tensor = grouped(token.detach(), weight.detach(), first_token_offset, token_index, token_ks, mode, top_k)
     return output
 
 

@@ -1,108 +1,171 @@
 """Turns a function that declares a graph into a PyTorch custom op."""
 
+import functools
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar
 
 import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 import treadle
 from treadle import _arrays
+from treadle import _compiled_module as core
+
+from .op_graph import OpGraph
 
 CACHED_GRAPHS = 1024
-ALIGNMENT = 16
 
 _LIBRARY = torch.library.Library("treadle", "FRAGMENT")
-
-
-class _Built(NamedTuple):
-    graph: treadle.pygraph
-    device: str
-    workspace_size: int
+_TORCH = core.Torch(
+    Tensor,
+    torch.nn.Parameter,
+    torch.dtype,
+    observers=[
+        torch._C._len_torch_dispatch_stack,
+        torch._C._is_torch_function_mode_enabled,
+        torch._C._are_functorch_transforms_active,
+        torch._C._is_tracing,
+    ],
+    is_grad_enabled=torch.is_grad_enabled,
+    is_deterministic=torch._C._get_deterministic_algorithms,
+    current_gpu=getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device),
+    is_negated=Tensor.is_neg,
+)
 
 
 class GraphOp:
-    """The op torch.ops.treadle.<name>.
+    """The op torch.ops.treadle.<name>, which is its attribute `op`.
+
+    Call this object and not `op`. The meaning is the same, but plain tensors in eager mode then skip PyTorch's
+    dispatcher, which costs several times as much as a launch. Arguments are given by position.
 
     `allocate(*arguments)` returns a new tensor for the result, or a tuple of them; autograd is slow on a list. Its
     annotations are the op's schema, and it also serves for fake tensors. The first argument is a tensor.
 
-    `declare(graph, *arguments)` gets graph tensors in place of PyTorch's, and returns one for each result, or None
-    where the result is not wanted. It runs once for each combination of layouts and other arguments.
+    `declare(graph, *arguments)` gets an OpGraph, and graph tensors in place of PyTorch's. It returns one for each
+    result, or None where the result is not wanted or was given to `graph.write`.
+
+    Both run once for each combination of layouts and other arguments, so checks in them cost later calls nothing.
+    `mutates` names the arguments that the graph writes; such an op has no gradient.
     """
+
+    registered: ClassVar[dict[object, "GraphOp"]] = {}
 
     def __init__(
         self,
         name: str,
         allocate: Callable[..., Any],
         declare: Callable[..., Sequence[treadle.tensor | None]],
+        mutates: Sequence[str] = (),
     ) -> None:
-        self.graphs: dict[object, _Built] = {}
-        self._name, self._allocate, self._declare = name, allocate, declare
+        self.graphs: dict[bytes, core.Launch] = {}
+        self.name, self._allocate, self._declare = name, allocate, declare
         self._lock = threading.Lock()
-        _LIBRARY.define(name + torch.library.infer_schema(allocate, mutates_args=()), tags=torch.Tag.pt2_compliant_tag)
-        _LIBRARY.impl(name, self._run, "CompositeExplicitAutograd")
+        schema = torch.library.infer_schema(allocate, mutates_args=mutates)
+        _LIBRARY.define(name + schema, tags=torch.Tag.pt2_compliant_tag)
         self.op = getattr(torch.ops.treadle, name).default
+        self._parameters = self.op._schema.arguments
+        self._mutated = [index for index, parameter in enumerate(self._parameters) if parameter.name in mutates]
+        self._caller = core.Caller(_TORCH, self.graphs, self._build, self.op, self.op)
+        self._caller.record = self._recorded(lambda *_: None, self._refuse_gradient)
+        _LIBRARY.impl(name, self._caller.run, "CompositeExplicitAutograd")
         torch.library.register_fake(self.op, allocate, lib=_LIBRARY)
+        self.registered[self.op] = self
+
+    def __call__(self, *arguments: Any) -> Any:
+        if is_dynamo_compiling():
+            return self.op(*arguments)
+        if self._mutated:
+            torch.autograd.graph.increment_version([arguments[i] for i in self._mutated if arguments[i] is not None])
+        return self._caller.call(arguments)
 
     def differentiate(self, save: Callable[..., None], backward: Callable[..., Any]) -> None:
         """As torch.library.register_autograd's setup_context and backward."""
         torch.library.register_autograd(self.op, backward, setup_context=save, lib=_LIBRARY)
+        has_lists = any(torch._library.utils.is_tensorlist_like_type(each.type) for each in self._parameters)
+        self._caller.record = self.op if has_lists else self._recorded(save, backward)
 
-    def _run(self, *arguments: Any) -> Any:
-        returned = self._allocate(*arguments)
-        results = returned if isinstance(returned, tuple) else (returned,)
-        device = arguments[0].device
-        key = (device, torch.are_deterministic_algorithms_enabled(), *map(_signature, arguments))
-        built = self.graphs.get(key) or self._remember(key, self._build(arguments, results))
-        # PyTorch's public form of this query makes a Stream object, which costs more than the launch.
-        stream = torch._C._cuda_getCurrentRawStream(device.index) if built.device != "cpu" else 0
-        workspace = torch.empty(built.workspace_size, dtype=torch.uint8, device=device) if built.workspace_size else 0
-        pack = dict(enumerate((*arguments, *results)))
-        built.graph.execute(pack, workspace, _arrays.shared_handle(built.device, stream))
-        return returned
-
-    def _remember(self, key: object, built: _Built) -> _Built:
-        with self._lock:
-            self.graphs[key] = built
-            if len(self.graphs) > CACHED_GRAPHS:
-                del self.graphs[next(iter(self.graphs))]
-        return built
-
-    def _build(self, arguments: Sequence[Any], results: Sequence[torch.Tensor]) -> _Built:
-        """A tensor's uid is its position among the arguments and results."""
-        device = str(arguments[0].device)
-        graph = treadle.pygraph(self._name, None, torch.float32, torch.float32, _arrays.shared_handle(device))
-        names = (argument.name for argument in self.op._schema.arguments)
-        operands = [
-            graph.tensor_like(value, name).set_is_pass_by_value(False).set_uid(uid) if torch.is_tensor(value) else value
-            for uid, (name, value) in enumerate(zip(names, arguments, strict=True))
-        ]
-        outputs = self._declare(graph, *operands)
-        for uid, (output, result) in enumerate(zip(outputs, results, strict=True), len(arguments)):
+    def declare(self, arguments: Sequence[Any], **target: Any) -> OpGraph:
+        """The graph of a call, yet to be built. `target` is pygraph's `handle` or `sm_version`."""
+        named = {each.name: _as_declared(each, value) for each, value in zip(self._parameters, arguments, strict=True)}
+        graph = OpGraph(self.name, named, self._allocate(*named.values()), **target)
+        for result, output in zip(graph.results, self._declare(graph, *graph.operands), strict=True):
             if output is not None:
-                output.set_output(True).set_uid(uid).set_dim(result.shape).set_stride(result.stride())
-                output.set_data_type(result.dtype)
+                graph.write(output, result)
         if torch.are_deterministic_algorithms_enabled():
             graph.deselect_numeric_notes([treadle.numerical_note.NONDETERMINISTIC])
+        return graph
+
+    def _build(self, key: bytes, arguments: Sequence[Any]) -> core.Launch:
+        device = arguments[0].device
+        with torch.no_grad():
+            graph = self.declare(arguments, handle=_arrays.shared_handle(str(device)))
         graph.build([treadle.heur_mode.A])
-        return _Built(graph, device, graph.get_workspace_size())
+        allocators = [_allocator(each.shape, each.stride(), each.dtype, device) for each in graph.results]
+        if size := graph.get_workspace_size():
+            allocators.append(_allocator((size,), (1,), torch.uint8, device))
+        ordinal = -1 if device.type == "cpu" else device.index
+        launch = core.Launch(
+            graph,
+            allocators,
+            len(graph.results),
+            graph.returns_tuple,
+            graph.slots(),
+            ordinal,
+            # PyTorch's public form of this query makes a Stream object, which costs more than the launch.
+            functools.partial(torch._C._cuda_getCurrentRawStream, ordinal) if ordinal >= 0 else int,
+        )
+        graph.forget_tensors()
+        with self._lock:
+            self.graphs[key] = launch
+            if len(self.graphs) > CACHED_GRAPHS:
+                del self.graphs[next(iter(self.graphs))]
+        return launch
+
+    def _recorded(self, save: Callable[..., None], backward: Callable[..., Any]) -> Any:
+        run = self._caller.run
+
+        def forward(ctx: Any, *arguments: Any) -> Any:
+            output = run(*arguments)
+            save(ctx, arguments, output)
+            return output
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        function: Any = type(f"treadle_{self.name}", (torch.autograd.Function,), methods)
+        # Function.apply adds only the handling of torch.func, whose calls never come here.
+        return super(torch.autograd.Function, function).apply
+
+    def _refuse_gradient(self, *_: object) -> None:
+        raise RuntimeError(f"{self.op} has no derivative")
 
 
-def _signature(argument: Any) -> object:
-    if isinstance(argument, torch.Tensor):
-        return argument.shape, argument.stride(), argument.dtype, argument.data_ptr() % ALIGNMENT
-    return tuple(argument) if isinstance(argument, list) else argument
+def _as_declared(parameter: Any, value: Any) -> Any:
+    """The conversion and the check that the dispatcher would have made."""
+    kind = str(parameter.type)
+    if value is not None and isinstance(value, Tensor) != (kind in ("Tensor", "Optional[Tensor]")):
+        raise TypeError(f"'{parameter.name}' is a {type(value).__name__}, but must be of the type {kind}")
+    return float(value) if kind in ("float", "Optional[float]") and value is not None else value
 
 
-def autocast(*tensors: torch.Tensor) -> list[torch.Tensor]:
-    """The tensors in the type that autocast gives a matrix product."""
-    device_type = tensors[0].device.type
-    if not torch.is_autocast_enabled(device_type):
-        return list(tensors)
-    return [tensor.to(torch.get_autocast_dtype(device_type)) for tensor in tensors]
+def _allocator(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
+    """Inductor's allocators skip the dispatcher, but know only the current GPU, which is part of a graph's key."""
+    if device.type == "cuda" and device.index != torch.cuda.current_device():
+        return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+    allocate = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
+    return functools.partial(allocate, tuple(shape), tuple(strides), dtype)
 
 
-def like_if(is_wanted: bool, tensor: torch.Tensor | None, anchor: torch.Tensor) -> torch.Tensor:
+def autocast(*tensors: Any) -> Sequence[Any]:
+    """The tensors in the type that autocast gives a matrix product. None stays None."""
+    if not torch._C._is_any_autocast_enabled() or not torch.is_autocast_enabled(kind := tensors[0].device.type):
+        return tensors
+    dtype = torch.get_autocast_dtype(kind)
+    is_cast = (torch.float32, torch.float16, torch.bfloat16)
+    return [each.to(dtype) if each is not None and each.dtype in is_cast else each for each in tensors]
+
+
+def like_if(is_wanted: bool, tensor: Tensor | None, anchor: Tensor) -> Tensor:
     """Room for a gradient. An op cannot return None, so one that is not wanted is empty."""
     return tensor.new_empty(tensor.shape) if is_wanted and tensor is not None else anchor.new_empty(0)
