@@ -126,36 +126,39 @@ class BasicGraph {
     return read_plan(index, [&](const treadle_plan_info& plan) { unpack(plan.numerical_notes, notes); });
   }
 
-  /// The engines that can run the graph's largest step. Each has one knob, KERNEL_CFG, which picks a configuration.
+  /// The engines that can run the graph's largest step. Each of ours has one knob, KERNEL_CFG.
   error_t get_engine_count(int64_t& count) {
     treadle_integers engines{};
-    TREADLE_RETURN_IF_BAD(list_engines(engines));
+    TREADLE_RETURN_IF_BAD(create_execution_plans({}));
+    TREADLE_RETURN_IF_BAD(state_.ask(&Library::graph_engines, &engines));
     count = static_cast<int64_t>(engines.count);
     return {};
   }
   error_t get_knobs_for_engine(int64_t engine, std::vector<Knob>& knobs) {
-    treadle_integers engines{};
-    TREADLE_RETURN_IF_BAD(list_engines(engines));
-    if (static_cast<size_t>(engine) >= engines.count) {
-      return {error_code_t::INVALID_VALUE,
-              "there is no engine " + std::to_string(engine) + "; the graph has " + std::to_string(engines.count)};
-    }
-    knobs = {Knob(KnobType_t::KERNEL_CFG, engines.data[engine] - 1, 0, 1)};
+    const treadle_knob* knob = nullptr;
+    size_t count = 0;
+    TREADLE_RETURN_IF_BAD(create_execution_plans({}));
+    TREADLE_RETURN_IF_BAD(state_.ask(&Library::graph_engine_knobs, engine, &knob, &count));
+    for (knobs.clear(); knobs.size() < count; ++knob)
+      knobs.emplace_back(static_cast<KnobType_t>(knob->type), knob->highest, knob->lowest, knob->step);
     return {};
   }
   /// Appends a plan.
   error_t create_execution_plan(int64_t engine, const std::unordered_map<KnobType_t, int64_t>& knobs) {
+    detail::Scratch<treadle_knob_value> values(knobs.size());
+    size_t count = 0;
+    for (const auto& [type, value] : knobs) values[count++] = {static_cast<treadle_knob_type>(type), value};
     TREADLE_RETURN_IF_BAD(create_execution_plans({}));
-    const auto configuration = knobs.find(KnobType_t::KERNEL_CFG);
-    return state_.ask(&Library::graph_add_plan, engine, configuration != knobs.end() ? configuration->second : 0);
+    return state_.ask(&Library::graph_add_plan_by_knobs, engine, values.data(), count);
   }
   /// What create_execution_plan takes to make that plan again.
   error_t get_engine_and_knobs_at_index(int64_t index, int64_t& engine,
                                         std::unordered_map<KnobType_t, int64_t>& knobs) const {
-    return read_plan(index, [&](const treadle_plan_info& plan) {
-      engine = plan.engine;
-      knobs = {{KnobType_t::KERNEL_CFG, plan.configuration}};
-    });
+    const treadle_knob_value* knob = nullptr;
+    size_t count = 0;
+    TREADLE_RETURN_IF_BAD(state_.ask(&Library::graph_plan_knobs, index, &knob, &count));
+    for (knobs.clear(); count-- > 0; ++knob) knobs[static_cast<KnobType_t>(knob->type)] = knob->value;
+    return read_plan(index, [&](const treadle_plan_info& plan) { engine = plan.engine; });
   }
 
   // ---- Filters ----
@@ -172,11 +175,10 @@ class BasicGraph {
   Self& deselect_behavior_notes(const std::vector<BehaviorNote_t>& notes) {
     return filter(TREADLE_DESELECT_BEHAVIOR_NOTE, notes);
   }
+  /// Keeps the plans that use an engine whose name contains one of these. Some engines are listed only then.
+  Self& select_engines(const std::vector<std::string>& names) { return filter_names(TREADLE_SELECT_ENGINE, names); }
   /// Drops the plans whose name contains one of these.
-  Self& deselect_engines(const std::vector<std::string>& names) {
-    for (const std::string& name : names) state_.add_filter(TREADLE_DESELECT_ENGINE, 0, name);
-    return self();
-  }
+  Self& deselect_engines(const std::vector<std::string>& names) { return filter_names(TREADLE_DESELECT_ENGINE, names); }
   Self& deselect_workspace_greater_than(int64_t bytes) { return filter(TREADLE_LIMIT_WORKSPACE, std::array{bytes}); }
   Self& deselect_shared_mem_greater_than(int64_t bytes) {
     return filter(TREADLE_LIMIT_SHARED_MEMORY, std::array{bytes});
@@ -253,10 +255,16 @@ class BasicGraph {
   /// Nothing needs preparing.
   error_t prepare_variant_pack_template() { return {}; }
 
-  /// Times the built plans on these buffers, which it overwrites, and selects the fastest.
+  /// Builds every plan, times them on these buffers, and selects the fastest, with which later builds of such a graph
+  /// start. Inputs keep their contents, even those that an output shares; other outputs do not.
   template <class Pack = UidPack>
   error_t autotune(Handle handle, const Pack& pack, void* workspace) {
     return state_.run(&Library::graph_autotune, handle, pack, workspace, TREADLE_SELECTED_PLAN, nullptr);
+  }
+  /// Whether the plan that would run won an autotuning, in this process or an earlier one.
+  bool is_tuned() const {
+    int32_t answer = 0;
+    return state_.ask(&Library::graph_is_tuned, &answer).is_good() && answer != 0;
   }
   /// Loads the kernels, so that the first call costs no more than later ones.
   error_t warmup(Handle handle) { return state_.ask(&Library::graph_warm_up, treadle_context(handle)); }
@@ -354,9 +362,9 @@ class BasicGraph {
     TREADLE_RETURN_IF_BAD(state_.update(&self()));
     return state_.description.read_back(state_.graph(), with_uids);
   }
-  error_t list_engines(treadle_integers& configuration_counts) {
-    TREADLE_RETURN_IF_BAD(create_execution_plans({}));
-    return state_.ask(&Library::graph_engines, &configuration_counts);
+  Self& filter_names(treadle_filter_kind kind, const std::vector<std::string>& names) {
+    for (const std::string& name : names) state_.add_filter(kind, 0, name);
+    return self();
   }
   template <class Reader>
   error_t read_plan(int64_t index, Reader read) const {

@@ -139,7 +139,9 @@ typedef enum treadle_filter_kind {
   TREADLE_DESELECT_BEHAVIOR_NOTE,
   TREADLE_DESELECT_ENGINE, /* Drops the plans whose name contains `text`. */
   TREADLE_LIMIT_WORKSPACE,
-  TREADLE_LIMIT_SHARED_MEMORY
+  TREADLE_LIMIT_SHARED_MEMORY,
+  TREADLE_SELECT_ENGINE /* Keeps the plans that use an engine whose name contains `text`, or that of another such
+                           filter. */
 } treadle_filter_kind;
 
 /* As a plan index: the plan that was built last, or the best one if none was. */
@@ -156,6 +158,19 @@ typedef struct treadle_plan_info {
   int32_t device; /* What it was planned for: an ordinal, the CPU, or CURRENT if it was planned without a device. */
   int32_t is_built;
 } treadle_plan_info;
+
+/* A setting of an engine. Both ends of its range are included. */
+typedef struct treadle_knob {
+  treadle_knob_type type;
+  int64_t lowest;
+  int64_t highest;
+  int64_t step;
+} treadle_knob;
+
+typedef struct treadle_knob_value {
+  treadle_knob_type type;
+  int64_t value;
+} treadle_knob_value;
 
 /* A buffer that execution needs. */
 typedef struct treadle_slot {
@@ -239,6 +254,10 @@ typedef enum treadle_report_kind {
   /* For each engine that can run the graph's largest step, how many configurations it has. */ \
   F(graph_engines, (treadle_graph* graph, treadle_integers* configuration_counts)) \
   F(graph_add_plan, (treadle_graph* graph, int64_t engine, int64_t configuration)) \
+  /* The same by knobs, of which a vendor's engine has several. Those that are left out take their defaults. */ \
+  F(graph_engine_knobs, (treadle_graph* graph, int64_t engine, const treadle_knob** knobs, size_t* count)) \
+  F(graph_plan_knobs, (treadle_graph* graph, int64_t plan, const treadle_knob_value** values, size_t* count)) \
+  F(graph_add_plan_by_knobs, (treadle_graph* graph, int64_t engine, const treadle_knob_value* values, size_t count)) \
   /* Compiles and loads a plan, and selects it. */ \
   F(graph_build, (treadle_graph* graph, int64_t plan)) \
   /* Builds every plan, in parallel, and selects the best. */ \
@@ -249,8 +268,10 @@ typedef enum treadle_report_kind {
   F(graph_workspace, (treadle_graph* graph, const treadle_call* call, int64_t* bytes)) \
   /* Asynchronous on a GPU. */ \
   F(graph_execute, (treadle_graph* graph, const treadle_call* call)) \
-  /* Times the built plans on the call's buffers, which it overwrites, and selects the fastest. */ \
+  /* Builds and times the plans on the call's buffers, and selects and remembers the fastest. Inputs are kept. */ \
   F(graph_autotune, (treadle_graph* graph, const treadle_call* call)) \
+  /* Whether the plan that would run won an autotuning, in this process or an earlier one. */ \
+  F(graph_is_tuned, (treadle_graph* graph, int32_t* is_tuned)) \
   /* Puts the call's work into an empty CUgraph or cudaGraph_t; later, gives that work other buffers. */ \
   F(graph_populate_cuda_graph, (treadle_graph* graph, const treadle_call* call, void* cuda_graph)) \
   F(graph_update_cuda_graph, (treadle_graph* graph, const treadle_call* call, void* cuda_graph)) \

@@ -185,6 +185,8 @@ void bind_plans(Class& type) {
       .def("deselect_numeric_notes", &PyGraph::deselect_numeric_notes, "notes"_a, kSelf)
       .def("select_behavior_notes", &PyGraph::select_behavior_notes, "notes"_a, kSelf)
       .def("deselect_behavior_notes", &PyGraph::deselect_behavior_notes, "notes"_a, kSelf)
+      .def("select_engines", &PyGraph::select_engines, "engine_names"_a, kSelf,
+           "Keeps the plans that use an engine whose name contains one of these. Some engines are listed only then.")
       .def("deselect_engines", &PyGraph::deselect_engines, "engine_names"_a, kSelf,
            "Drops the plans whose name contains one of these.")
       .def("deselect_workspace_greater_than", &PyGraph::deselect_workspace_greater_than, "workspace"_a, kSelf)
@@ -235,7 +237,10 @@ void bind_running(Class& type) {
             graph.run(&Library::graph_autotune, handle, pack, workspace, kSelected, {});
           },
           "tensor_to_device_buffer"_a, "workspace"_a.none(), "handle"_a = nb::none(),
-          "Times the built plans on these buffers, which it overwrites, and selects the fastest.")
+          "Builds every plan, times them on these buffers, and selects the fastest, with which later builds of such a "
+          "graph start. Inputs keep their contents, even those that an output shares; other outputs do not.")
+      .def("is_tuned", &PyGraph::is_tuned,
+           "Whether the plan that would run won an autotuning, in this process or an earlier one.")
       .def(
           "warmup", [](PyGraph& graph, OptionalHandle handle) { check(graph.warmup(graph.context(handle))); },
           "handle"_a = nb::none(), "Loads the kernels, so that the first call costs no more than later ones.")

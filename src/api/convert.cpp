@@ -1,21 +1,17 @@
 #include "api/convert.h"
 
+#include <utility>
+
 #include "graph/ports.h"
 #include "plan/stored_plan.h"
 #include "support/error.h"
+#include "support/system.h"
 
 namespace treadle {
 namespace {
 
 static_assert(kCpuDevice == TREADLE_DEVICE_CPU && kCurrentDevice == TREADLE_DEVICE_CURRENT &&
               Planner::kSelected == TREADLE_SELECTED_PLAN);
-
-template <class T>
-std::span<T> array_from(T* data, size_t count, const char* name) {
-  if (data == nullptr && count != 0)
-    fail(Status::INVALID_VALUE, "the array '{}' is null, but its count is {}", name, count);
-  return {data, count};
-}
 
 std::string_view text_or_empty(const char* text) { return text != nullptr ? text : ""; }
 
@@ -62,6 +58,21 @@ Target typical_target(int arch) {
           int64_t{arch >= 90 ? 50 : 40} << 20};
 }
 
+/// A GPU, as it plays the architecture that TREADLE_ARCH names.
+Target as_stand_in(Target gpu) {
+  const int64_t arch = environment_number("TREADLE_ARCH", gpu.arch);
+  if (arch == gpu.arch) return gpu;
+  // Hopper's kernels use instructions that no other GPU has. Those for later GPUs use none that Hopper lacks.
+  if (arch < 80 || arch == 90 || arch > (gpu.arch >= 90 ? 1000 : gpu.arch)) {
+    fail(Status::INVALID_VALUE, "TREADLE_ARCH is {}, but an sm_{} GPU cannot run the kernels of such an architecture",
+         arch, gpu.arch);
+  }
+  gpu.stand_in_arch = std::exchange(gpu.arch, static_cast<int>(arch));
+  gpu.name += format(" as sm_{}", arch);
+  gpu.shared_bytes_per_block = std::min(gpu.shared_bytes_per_block, typical_target(gpu.arch).shared_bytes_per_block);
+  return gpu;
+}
+
 }  // namespace
 
 Node node_from(const treadle_node& record) {
@@ -95,6 +106,8 @@ Placement placement_from(const treadle_target& record) {
   } else {
     placement.device = resolve_device(record.device);
     placement.target = target_of(placement.device);
+    if (placement.target.is_gpu() && record.sm_version != placement.target.arch)
+      placement.target = as_stand_in(placement.target);
   }
   if (record.sm_version > 0 && record.sm_version != placement.target.arch) {
     placement.target = typical_target(record.sm_version);

@@ -2,9 +2,17 @@
 #pragma once
 
 #include "plan/planner.h"
+#include "support/error.h"
 #include "treadle/treadle.h"
 
 namespace treadle {
+
+template <class T>
+std::span<T> array_from(T* data, size_t count, const char* name) {
+  if (data == nullptr && count != 0)
+    fail(Status::INVALID_VALUE, "the array '{}' is null, but its count is {}", name, count);
+  return {data, count};
+}
 
 Node node_from(const treadle_node& record);
 Graph graph_from(const treadle_description& record);

@@ -131,6 +131,7 @@ treadle_status treadle_graph_filter(treadle_graph* graph, treadle_filter_kind ki
       case TREADLE_DESELECT_NUMERICAL_NOTE: filters.deselected_numerical |= note_from<NumericalNote_t>(value); break;
       case TREADLE_SELECT_BEHAVIOR_NOTE: filters.selected_behavior |= note_from<BehaviorNote_t>(value); break;
       case TREADLE_DESELECT_BEHAVIOR_NOTE: filters.deselected_behavior |= note_from<BehaviorNote_t>(value); break;
+      case TREADLE_SELECT_ENGINE: filters.selected_names.emplace_back(&TREADLE_NON_NULL(text)); break;
       case TREADLE_DESELECT_ENGINE: filters.deselected_names.emplace_back(&TREADLE_NON_NULL(text)); break;
       case TREADLE_LIMIT_WORKSPACE: filters.workspace_limit = value; break;
       case TREADLE_LIMIT_SHARED_MEMORY: filters.shared_limit = value; break;
@@ -177,6 +178,40 @@ treadle_status treadle_graph_add_plan(treadle_graph* graph, int64_t engine, int6
   return guarded([&] { planner_of(graph).add_plan({engine, configuration}); });
 }
 
+treadle_status treadle_graph_engine_knobs(treadle_graph* graph, int64_t engine, const treadle_knob** knobs,
+                                          size_t* count) {
+  return guarded([&] {
+    const std::vector<int64_t> counts = planner_of(graph).configuration_counts();
+    if (engine < 0 || engine >= std::ssize(counts))
+      fail(Status::INVALID_VALUE, "there is no engine {}; the graph has {}", engine, counts.size());
+    thread_local treadle_knob knob;
+    knob = {TREADLE_KNOB_TYPE_KERNEL_CFG, 0, counts[engine] - 1, 1};
+    TREADLE_NON_NULL(knobs) = &knob;
+    TREADLE_NON_NULL(count) = 1;
+  });
+}
+
+treadle_status treadle_graph_plan_knobs(treadle_graph* graph, int64_t plan, const treadle_knob_value** values,
+                                        size_t* count) {
+  return guarded([&] {
+    thread_local treadle_knob_value value;
+    value = {TREADLE_KNOB_TYPE_KERNEL_CFG, planner_of(graph).configuration_of(planner_of(graph).plan(plan)).index};
+    TREADLE_NON_NULL(values) = &value;
+    TREADLE_NON_NULL(count) = 1;
+  });
+}
+
+treadle_status treadle_graph_add_plan_by_knobs(treadle_graph* graph, int64_t engine, const treadle_knob_value* values,
+                                               size_t count) {
+  return guarded([&] {
+    int64_t configuration = 0;
+    for (const auto& [type, value] : array_from(values, count, "values")) {
+      if (type == TREADLE_KNOB_TYPE_KERNEL_CFG) configuration = value;
+    }
+    planner_of(graph).add_plan({engine, configuration});
+  });
+}
+
 treadle_status treadle_graph_build(treadle_graph* graph, int64_t plan) {
   return guarded([&] { planner_of(graph).build(plan); });
 }
@@ -200,6 +235,10 @@ treadle_status treadle_graph_execute(treadle_graph* graph, const treadle_call* c
 
 treadle_status treadle_graph_autotune(treadle_graph* graph, const treadle_call* call) {
   return guarded([&] { planner_of(graph).autotune(call_from(TREADLE_NON_NULL(call))); });
+}
+
+treadle_status treadle_graph_is_tuned(treadle_graph* graph, int32_t* is_tuned) {
+  return guarded([&] { TREADLE_NON_NULL(is_tuned) = planner_of(graph).is_tuned(); });
 }
 
 treadle_status treadle_graph_populate_cuda_graph(treadle_graph* graph, const treadle_call* call, void* cuda_graph) {

@@ -19,7 +19,7 @@ struct KernelCall {
   Launch launch;
 };
 
-using Action = std::variant<KernelCall, Fill, HostCall>;
+using Action = std::variant<KernelCall, Fill, HostCall, LibraryCall>;
 
 /// A set of NumericalNote_t or of BehaviorNote_t.
 using Notes = uint32_t;
@@ -38,6 +38,8 @@ struct Candidate {
   int shared_bytes = 0;
   /// Called only when a plan is built. The step outlives it and its actions, so they may refer to that.
   std::function<std::vector<Action>()> emit;
+  /// It is in no plan unless `select_engines` names it, and then comes after the other candidates that are named.
+  bool is_only_by_name = false;
 };
 
 /// Candidates, or the reason why there are none. With neither, the step is not this engine's kind of work.
@@ -57,6 +59,7 @@ struct Engine {
     kGeneric,  ///< Runs on any GPU and takes every simplest step.
     kTuned,    ///< For any GPU, but free to decline.
     kHopper,   ///< Asked only on sm_90.
+    kVendor,   ///< Another library, which takes whole graphs and has no `offer`: see vendor/vendor.h.
   };
 
   std::string_view name;

@@ -1,5 +1,6 @@
 #include "plan/filters.h"
 
+#include <algorithm>
 #include <bit>
 
 #include "support/system.h"
@@ -19,6 +20,10 @@ Note first_of(Notes notes) {
 Notes behavior_notes_on(const Target& target) {
   return target.is_gpu() ? notes_of(BehaviorNote_t::RUNTIME_COMPILATION, BehaviorNote_t::SUPPORTS_CUDA_GRAPH_NATIVE_API)
                          : 0;
+}
+
+bool Filters::selects(std::string_view name) const {
+  return std::ranges::any_of(selected_names, [&](const std::string& part) { return name.find(part) != name.npos; });
 }
 
 std::string Filters::objection(std::string_view name, const Candidate& candidate) const {

@@ -13,10 +13,12 @@ struct Filters {
   Notes deselected_numerical = 0;
   Notes selected_behavior = 0;
   Notes deselected_behavior = 0;
+  std::vector<std::string> selected_names;
   std::vector<std::string> deselected_names;
   int64_t workspace_limit = INT64_MAX;
   int64_t shared_limit = INT64_MAX;
 
+  bool selects(std::string_view name) const;
   /// Why one way of running a step is not wanted; empty if it is.
   std::string objection(std::string_view name, const Candidate& candidate) const;
   /// The same for a whole plan.

@@ -29,6 +29,14 @@ void check_buffer(std::string_view what, std::string_view name, const void* addr
   }
 }
 
+void fit_to_target(KernelCall& call, const Target& target) {
+  // Earlier GPUs have no programmatic dependent launch.
+  call.launch.starts_early &= target.arch >= 90;
+  // A binary runs only on its own architecture, so a stand-in compiles the source that the earlier one would see.
+  if (target.arch < target.device_arch())
+    call.source.text.insert(0, format("#undef __CUDA_ARCH__\n#define __CUDA_ARCH__ {}0\n", target.arch));
+}
+
 }  // namespace
 
 Plan::Plan(std::shared_ptr<const Schedule> schedule, std::vector<const Choice*> choices, size_t lead)
@@ -50,6 +58,9 @@ std::vector<std::vector<Action>> Plan::actions() const {
       const auto* fill = std::get_if<Fill>(&action);
       return (call != nullptr && call->launch.blocks == 0) || (fill != nullptr && fill->words == 0);
     });
+    for (Action& action : actions.back()) {
+      if (auto* call = std::get_if<KernelCall>(&action)) fit_to_target(*call, schedule_->target);
+    }
   }
   return actions;
 }
@@ -59,6 +70,7 @@ const Executable& Plan::build() const {
   if (executable_) return *executable_;
   const ProfilerRange range("treadle: build");
 
+  const int arch = schedule_->target.device_arch();
   std::vector<Command> commands;
   std::vector<std::pair<size_t, KernelSource>> sources;
   std::vector<std::vector<Action>> steps = actions();
@@ -67,13 +79,13 @@ const Executable& Plan::build() const {
       Command& command =
           commands.emplace_back(Command{.work = Fill{}, .scratch_offset = layout_.scratch_offsets[step]});
       if (auto* call = std::get_if<KernelCall>(&action)) {
-        // Earlier GPUs have no programmatic dependent launch.
-        call->launch.starts_early &= schedule_->target.arch >= 90;
-        command.work = KernelLaunch{find_compiled(call->source, schedule_->target.arch), std::move(call->launch)};
+        command.work = KernelLaunch{find_compiled(call->source, arch), std::move(call->launch)};
         if (std::get<KernelLaunch>(command.work).kernel == nullptr)
           sources.emplace_back(commands.size() - 1, std::move(call->source));
       } else if (auto* host_call = std::get_if<HostCall>(&action)) {
         command.work = std::move(*host_call);
+      } else if (auto* library_call = std::get_if<LibraryCall>(&action)) {
+        command.work = std::move(*library_call);
       } else {
         command.work = std::get<Fill>(action);
       }
@@ -81,7 +93,7 @@ const Executable& Plan::build() const {
   }
   parallel_for(std::ssize(sources), 1, [&](int64_t begin, int64_t end) {
     for (const auto& [command, source] : std::span(sources).subspan(begin, end - begin)) {
-      std::get<KernelLaunch>(commands[command].work).kernel = &compile(source, schedule_->target.arch);
+      std::get<KernelLaunch>(commands[command].work).kernel = &compile(source, arch);
     }
   });
   executable_ = std::make_unique<Executable>(std::move(commands), layout_.locations, schedule_->source->slots.size());
@@ -109,10 +121,10 @@ void Plan::check(Context context, const Buffers& buffers) const {
   if (built == nullptr)
     fail(Status::GRAPH_EXECUTION_FAILED, "plan {} has not been built; call build_plans first", name_);
   if (checked_device_.load(std::memory_order_relaxed) != context.device) {
-    if (const int arch = arch_of(context.device); arch != schedule_->target.arch) {
+    if (const int arch = arch_of(context.device); arch != schedule_->target.device_arch()) {
       const auto device_name = [](int of) { return of == 0 ? "the CPU" : format("an sm_{} GPU", of); };
       fail(Status::HANDLE_ERROR, "the graph was built for {}, but the handle is on {}",
-           device_name(schedule_->target.arch), device_name(arch));
+           device_name(schedule_->target.device_arch()), device_name(arch));
     }
     checked_device_ = context.device;
   }

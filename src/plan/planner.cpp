@@ -52,8 +52,11 @@ void Planner::rank() {
     why_none_ = error.what();
   }
   std::erase_if(ranked, [&](const auto& plan) {
-    const std::string objection =
+    std::string objection =
         filters_.objection(plan->numerical_notes(), behavior_notes_on(target), plan->workspace_bytes());
+    const auto is_selected = [&](const Choice* choice) { return filters_.selects(choice->name); };
+    if (!filters_.selected_names.empty() && std::ranges::none_of(plan->choices(), is_selected))
+      objection = format("no engine whose name contains '{}' takes a step", join(filters_.selected_names, "' or '"));
     if (!objection.empty()) why_none_ = format("every plan is filtered out, {} because {}", plan->name(), objection);
     return !objection.empty();
   });
@@ -136,7 +139,7 @@ Planner::Configuration Planner::configuration_of(const Plan& plan) {
 void Planner::build_and_keep(const std::shared_ptr<const Plan>& plan) {
   const Executable& executable = plan->build();
   const int device = placement().device;
-  if (device >= 0 && arch_of(device) == placement().target.arch) executable.load(device);
+  if (device >= 0 && arch_of(device) == placement().target.device_arch()) executable.load(device);
   TREADLE_LOG("built {}", explain(*plan));
   const std::scoped_lock lock(mutex_);
   if (std::ranges::find(built_, plan) == built_.end()) built_.push_back(plan);
@@ -201,7 +204,7 @@ void Planner::autotune(const Call& call) {
     if (plan->executable() == nullptr) continue;
     for (int run = 0; run < kRuns; ++run) {
       const double microseconds = time_microseconds(context, [&] { plan->execute(context, call.buffers); });
-      if (microseconds < best) selected_ = plan.get();
+      if (microseconds < best) tuned_ = selected_ = plan.get();
       best = std::min(best, microseconds);
     }
   }

@@ -62,6 +62,7 @@ class Planner {
   int64_t workspace_bytes(const Call& call);
   void execute(const Call& call);
   void autotune(const Call& call);
+  bool is_tuned() const { return tuned_ != nullptr && tuned_ == selected_; }
   /// The device that a call would run on.
   int device_for(Context context) const;
 
@@ -84,7 +85,7 @@ class Planner {
   std::string why_none_;
   /// A built plan outlives the list that it came from.
   Plans built_;
-  std::atomic<const Plan*> selected_ = nullptr;
+  std::atomic<const Plan*> selected_ = nullptr, tuned_ = nullptr;
 
   ReshapedPlans reshaped_;
   std::atomic<int64_t> largest_reported_workspace_ = 0;

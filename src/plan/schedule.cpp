@@ -33,6 +33,7 @@ void collect_offers(ScheduledStep& scheduled, const Target& target, const Filter
     if (!offer.reason.empty()) scheduled.refusals.push_back(format("{} declined: {}", engine->name, offer.reason));
     for (Candidate& candidate : offer.candidates) {
       std::string name = format("{}{}{}", engine->name, candidate.name.empty() ? "" : "_", candidate.name);
+      if (candidate.is_only_by_name && !filters.selects(name)) continue;
       if (const std::string objection = filters.objection(name, candidate); !objection.empty()) {
         scheduled.refusals.push_back(format("{} is filtered out: {}", name, objection));
       } else {
@@ -40,13 +41,16 @@ void collect_offers(ScheduledStep& scheduled, const Target& target, const Filter
       }
     }
   }
-  for (Notes wanted = filters.selected_numerical; wanted != 0; wanted &= wanted - 1) {
-    const auto lacks = [note = wanted & -wanted](const Choice& choice) {
-      return (choice.candidate.numerical_notes & note) == 0;
-    };
-    if (!std::ranges::all_of(choices, lacks)) std::erase_if(choices, lacks);
-  }
-  std::ranges::stable_sort(choices, {}, [](const Choice& choice) { return choice.candidate.microseconds; });
+  // What is selected is asked of the plan, and so only of the steps that can give it.
+  const auto prefer = [&](auto is_wanted) {
+    if (std::ranges::any_of(choices, is_wanted)) std::erase_if(choices, std::not_fn(is_wanted));
+  };
+  prefer([&](const Choice& choice) { return filters.selects(choice.name); });
+  for (Notes wanted = filters.selected_numerical; wanted != 0; wanted &= wanted - 1)
+    prefer([&](const Choice& choice) { return (choice.candidate.numerical_notes & wanted & -wanted) != 0; });
+  std::ranges::stable_sort(choices, {}, [](const Choice& choice) {
+    return std::pair(choice.candidate.is_only_by_name, choice.candidate.microseconds);
+  });
 }
 
 /// Includes the nodes whose work the members recompute.

@@ -19,7 +19,7 @@ void for_each_kernel(const Plan& plan, Visit visit) {
   for (const std::vector<Action>& step : plan.actions()) {
     for (const Action& action : step) {
       if (const auto* call = std::get_if<KernelCall>(&action))
-        visit(call->source, kernel_identity(call->source, plan.schedule().target.arch));
+        visit(call->source, kernel_identity(call->source, plan.schedule().target.device_arch()));
     }
   }
 }
@@ -27,6 +27,7 @@ void for_each_kernel(const Plan& plan, Visit visit) {
 void for_each_setting(auto& filters, auto visit) {
   visit("selected_numerical_notes", filters.selected_numerical);
   visit("deselected_numerical_notes", filters.deselected_numerical);
+  visit("selected_names", filters.selected_names);
   visit("deselected_names", filters.deselected_names);
   visit("shared_memory_limit", filters.shared_limit);
   visit("workspace_limit", filters.workspace_limit);
@@ -51,7 +52,7 @@ std::string store_plan(Planner& planner) {
 
   std::map<std::string, const Kernel*> kernels;
   for_each_kernel(plan, [&](const KernelSource& source, std::string identity) {
-    kernels.emplace(std::move(identity), &compile(source, plan.schedule().target.arch));
+    kernels.emplace(std::move(identity), &compile(source, plan.schedule().target.device_arch()));
   });
   const std::string description = to_json(planner.source().graph), settings_text = dump_json(settings);
   std::vector<std::string_view> fields{description, settings_text};
@@ -68,7 +69,9 @@ std::unique_ptr<Planner> restore_plan(std::string_view bytes, Placement placemen
   auto planner = std::make_unique<Planner>(graph_from_json(fields[0]));
   Filters filters;
   const std::string name = read_json(fields[1], kFormat.what, [&](const Json& settings) {
-    for_each_setting(filters, [&](const char* key, auto& field) { read_setting(settings.at(key), field); });
+    for_each_setting(filters, [&](const char* key, auto& field) {
+      if (settings.contains(key)) read_setting(settings.at(key), field);
+    });
     if (placement.sm_limit == 0)
       placement.sm_limit = static_cast<int>(integer_of(settings.at("sm_limit"), 0, INT32_MAX));
     return settings.at("plan").get<std::string>();
@@ -90,7 +93,7 @@ std::unique_ptr<Planner> restore_plan(std::string_view bytes, Placement placemen
     if (found == field_of.end()) return;
     auto kernel = std::make_unique<Kernel>(source.name, std::string(fields[found->second + 1]),
                                            std::string(fields[found->second + 2]));
-    adopt_kernel(source, placement.target.arch, std::move(kernel), placement.device);
+    adopt_kernel(source, placement.target.device_arch(), std::move(kernel), placement.device);
   });
   planner->build(index);
   return planner;

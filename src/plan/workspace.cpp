@@ -29,7 +29,7 @@ class Arena {
     return offset;
   }
 
-  void give_back(int64_t offset, int64_t bytes) {
+  void release(int64_t offset, int64_t bytes) {
     int64_t end = offset + round_up(bytes, kGranule);
     if (end == offset) return;
     if (by_offset_.contains(end)) end += remove(end);
@@ -83,9 +83,9 @@ WorkspaceLayout lay_out_workspace(const Schedule& schedule, const std::vector<co
     for (const BufferId buffer : born[step])
       layout.locations[buffer].offset = arena.take(schedule.buffers[buffer].bytes);
     const int64_t scratch_bytes = choices[step]->candidate.scratch_bytes;
-    arena.give_back(layout.scratch_offsets.emplace_back(arena.take(scratch_bytes)), scratch_bytes);
+    arena.release(layout.scratch_offsets.emplace_back(arena.take(scratch_bytes)), scratch_bytes);
     for (const BufferId buffer : dying[step])
-      arena.give_back(layout.locations[buffer].offset, schedule.buffers[buffer].bytes);
+      arena.release(layout.locations[buffer].offset, schedule.buffers[buffer].bytes);
   }
   layout.bytes = arena.peak();
   return layout;

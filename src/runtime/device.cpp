@@ -92,6 +92,14 @@ void synchronize(Context context) {
   TREADLE_CUDA(cuStreamSynchronize, static_cast<CUstream>(context.stream));
 }
 
+bool is_capturing(Context context) {
+  if (context.device == kCpuDevice) return false;
+  const DeviceScope scope(context.device);
+  CUstreamCaptureStatus status{};
+  TREADLE_CUDA(cuStreamIsCapturing, static_cast<CUstream>(context.stream), &status);
+  return status != CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
 double time_microseconds(Context context, const std::function<void()>& enqueue) {
   if (context.device == kCpuDevice) {
     const auto start = std::chrono::steady_clock::now();

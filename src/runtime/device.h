@@ -24,9 +24,12 @@ struct Target {
   int sm_count = 0;
   int shared_bytes_per_block = 0;
   int64_t l2_bytes = 0;
+  int stand_in_arch = 0;  ///< Under TREADLE_ARCH, that of the GPU that runs the plans in the place of an `arch`.
 
   bool is_gpu() const { return arch != 0; }
   bool is_hopper() const { return arch == 90; }
+  /// What the binaries are for.
+  int device_arch() const { return stand_in_arch != 0 ? stand_in_arch : arch; }
 };
 
 /// 0 where there is no driver.
@@ -41,6 +44,9 @@ void deallocate(int resolved_device, void* address);
 /// Between the host and the device, either way. Returns when it is done.
 void copy_and_wait(Context context, void* to, const void* from, size_t bytes);
 void synchronize(Context context);
+
+/// Whether work on the context's stream is being recorded into a CUDA graph, rather than run.
+bool is_capturing(Context context);
 
 /// The time on the device of the work that `enqueue` puts on the context's stream.
 double time_microseconds(Context context, const std::function<void()>& enqueue);

@@ -18,7 +18,7 @@ namespace treadle {
   X(cuEventRecord) X(cuEventSynchronize) X(cuEventElapsedTime) X(cuEventDestroy) X(cuStreamBeginCaptureToGraph) \
   X(cuStreamEndCapture) X(cuGraphGetNodes) X(cuGraphCreate) X(cuGraphDestroy) X(cuGraphNodeGetType) \
   X(cuGraphKernelNodeGetParams) X(cuGraphKernelNodeSetParams) X(cuGraphMemsetNodeGetParams) \
-  X(cuGraphMemsetNodeSetParams)
+  X(cuGraphMemsetNodeSetParams) X(cuGraphMemcpyNodeGetParams) X(cuGraphMemcpyNodeSetParams) X(cuStreamIsCapturing)
 // clang-format on
 
 struct Driver {

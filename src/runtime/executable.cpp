@@ -57,6 +57,9 @@ Executable::Executable(std::vector<Command> commands, std::vector<Location> loca
   };
   for (const Command& command : commands_) {
     if (const auto* fill = std::get_if<Fill>(&command.work)) rely_on(fill->address, sizeof(uint32_t));
+    if (const auto* library = std::get_if<LibraryCall>(&command.work)) {
+      for (const auto& [address, alignment] : library->alignments) rely_on(address, alignment);
+    }
     const auto* call = std::get_if<KernelLaunch>(&command.work);
     if (call == nullptr) continue;
     const Arguments& arguments = call->launch.arguments;
@@ -97,6 +100,8 @@ void Executable::run(Context context, void* const* slots, void* workspace) const
     } else if (const auto* fill = std::get_if<Fill>(&command.work)) {
       TREADLE_CUDA(cuMemsetD32Async, reinterpret_cast<CUdeviceptr>(addresses[fill->address]), fill->pattern,
                    static_cast<size_t>(fill->words), static_cast<CUstream>(context.stream));
+    } else if (const auto* library = std::get_if<LibraryCall>(&command.work)) {
+      library->enqueue(addresses, context.device, context.stream);
     } else {
       std::get<HostCall>(command.work)(addresses);
     }

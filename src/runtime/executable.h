@@ -17,7 +17,7 @@ struct KernelLaunch {
 };
 
 struct Command {
-  std::variant<KernelLaunch, Fill, HostCall> work;
+  std::variant<KernelLaunch, Fill, HostCall, LibraryCall> work;
   int64_t scratch_offset = 0;
 };
 

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <functional>
 #include <span>
+#include <string>
 #include <type_traits>
 #include <vector>
 
@@ -90,7 +91,8 @@ struct Launch {
   int threads = 0;
   int cluster = 1;
   int shared_bytes = 0;
-  /// Programmatic dependent launch. Every block must then pass griddepcontrol.wait before it touches global memory.
+  /// Programmatic dependent launch, on the GPUs that have it. Every block must then pass griddepcontrol.wait before it
+  /// touches global memory.
   bool starts_early = false;
   Arguments arguments;
 };
@@ -130,5 +132,18 @@ class Addresses {
 };
 
 using HostCall = std::function<void(const Addresses&)>;
+
+/// Work that another library puts on the stream.
+struct LibraryCall {
+  struct Reliance {
+    Address address;
+    int alignment;
+  };
+
+  std::string description;  ///< For explain().
+  std::vector<Reliance> alignments;
+  /// Called with a context on `device` current, from any thread, perhaps while the stream is being captured.
+  std::function<void(const Addresses&, int device, void* stream)> enqueue;
+};
 
 }  // namespace treadle

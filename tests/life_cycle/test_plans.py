@@ -56,6 +56,24 @@ def test_a_note_is_selected_or_deselected():
     assert rest and rest == [name for name in every if name not in on_tensor_cores]
 
 
+def test_an_engine_is_selected_by_name():
+    generic = [name for name in layer.plan_names(planned()) if "generic" in name]
+    assert generic and layer.plan_names(planned().select_engines(["absent", "generic"])) == generic
+    with pytest.raises(treadle.cudnnGraphNotSupportedError, match="no engine whose name contains 'absent'"):
+        planned().select_engines(["absent"]).check_support()
+
+
+@on_gpus
+def test_a_gpu_stands_in_for_an_earlier_one(device, monkeypatch):
+    monkeypatch.setenv("TREADLE_ARCH", "80")
+    g = layer.built(handle=device.handle)
+    assert "as sm_80" in g.explain() and "hopper" not in g.explain()
+    layer.check(g, device.handle)
+    monkeypatch.setenv("TREADLE_ARCH", "70")
+    with pytest.raises(Exception, match="TREADLE_ARCH is 70"):
+        layer.built(handle=device.handle)
+
+
 def test_the_workspace_limit_holds():
     largest = max(workspaces_of(planned(16, 65536)))
     assert largest > 0

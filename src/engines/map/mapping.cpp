@@ -146,8 +146,8 @@ Offer Launches::offer(const Step& step, std::string name, double efficiency) && 
   return {{std::move(candidate)}};
 }
 
-Launch early_launch(const Target& target, int64_t blocks, int threads) {
-  return {.blocks = blocks, .threads = threads, .starts_early = target.arch >= 90};
+Launch early_launch(int64_t blocks, int threads) {
+  return {.blocks = blocks, .threads = threads, .starts_early = true};
 }
 
 }  // namespace treadle::map

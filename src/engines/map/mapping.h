@@ -65,7 +65,7 @@ struct Launches {
   Offer offer(const Step& step, std::string name, double efficiency = 1) &&;
 };
 
-Launch early_launch(const Target& target, int64_t blocks, int threads);
+Launch early_launch(int64_t blocks, int threads);
 
 inline int64_t ceil_power_of_two(int64_t value) { return value <= 1 ? 1 : 2 * ceil_power_of_two(ceil_div(value, 2)); }
 

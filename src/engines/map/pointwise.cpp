@@ -57,7 +57,7 @@ Mapping choose_mapping(const Expression& body, Block block) {
   return mapping;
 }
 
-KernelCall streaming_call(const Expression& body, Mapping mapping, int block_size, const Target& target) {
+KernelCall streaming_call(const Expression& body, Mapping mapping, int block_size) {
   const int64_t points = volume(body.dims), runs = points / mapping.width;
   int64_t step = kBlockThreads;
   if (!contains(mapping.run_axes, rank_of(body.dims) - 1)) {
@@ -72,7 +72,7 @@ KernelCall streaming_call(const Expression& body, Mapping mapping, int block_siz
   KernelCall call{
       kernel_source("pointwise", "map/pointwise.cuh", config + fusion_source("Body", body, mapping.chooser()),
                     "map::Pointwise<Config, Body>"),
-      early_launch(target, std::max<int64_t>(ceil_div(threads, kBlockThreads), points > 0), kBlockThreads)};
+      early_launch(std::max<int64_t>(ceil_div(threads, kBlockThreads), points > 0), kBlockThreads)};
   Arguments& arguments = call.launch.arguments;
   arguments.append(kernels::map::PointwiseShape{runs, mapping.divisor(step), static_cast<int>(points % mapping.width)});
   mapping.append_box(arguments, body.dims);
@@ -94,7 +94,7 @@ Offer offer(const Step& step, const Target& target) {
   if (!lanes_hold_block(step.block.size, mapping.width)) {
     return decline("blocks of {} do not fit a warp whose lanes take {} elements each", step.block.size, mapping.width);
   }
-  return Launches{{streaming_call(body, mapping, step.block.size, target)}}.offer(step, "blocks");
+  return Launches{{streaming_call(body, mapping, step.block.size)}}.offer(step, "blocks");
 }
 
 }  // namespace
@@ -103,7 +103,7 @@ Offer offer(const Step& step, const Target& target) {
 KernelCall pointwise_call(const Expression& expression, const Target& target) {
   const Expression body = map::arranged(expression);
   if (auto call = map::transposing_call(body, target)) return std::move(*call);
-  return map::streaming_call(body, map::choose_mapping(body, {}), 0, target);
+  return map::streaming_call(body, map::choose_mapping(body, {}), 0);
 }
 
 KernelCall repack_call(const View& from, const View& to, const Target& target) {

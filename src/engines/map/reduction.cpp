@@ -88,7 +88,7 @@ int64_t choose_splits(const TeamKernel& kernel, const Target& target) {
   return std::max({std::min(8 * resident / tiles, batches / (2 * kFewBatches)), one_wave, int64_t{1}});
 }
 
-KernelCall call_of(TeamKernel kernel, std::string_view name, const Target& target) {
+KernelCall call_of(TeamKernel kernel, std::string_view name) {
   const int64_t stride = kernel.splits * kernel.members * kernel.mapping.runs;
   const int64_t reach = std::max(kernel.reduced() + 2 * stride, kernel.kept() + kBlockThreads);
   kernel.mapping.has_long_offsets = needs_long_offsets(kernel.body, reach) || needs_long_offsets(kernel.tail, 0);
@@ -100,7 +100,7 @@ KernelCall call_of(TeamKernel kernel, std::string_view name, const Target& targe
   KernelCall call{kernel_source(name, "map/reduction.cuh",
                                 kernel.definitions(kernel.config(blocks_per_sm(kernel), kernel.splits > 1)),
                                 "map::Reduction<Config, Body, Tail>"),
-                  early_launch(target, kernel.tiles() * kernel.splits, kBlockThreads)};
+                  early_launch(kernel.tiles() * kernel.splits, kBlockThreads)};
   call.launch.shared_bytes = kernels::map::exchange_offset(kernel.inputs.size() > 1 ? 2 : 1, buffer_bytes);
   kernel.append_shape(call.launch.arguments, buffer_bytes);
   kernel.append_box_and_operands(call.launch.arguments);
@@ -132,18 +132,18 @@ void add_reduction(const Expression& body, const Reduction& reduction, const Tar
   kernel.splits = choose_splits(kernel, target);
 
   if (kernel.splits == 1) {
-    KernelCall call = call_of(kernel, "reduce", target);
+    KernelCall call = call_of(kernel, "reduce");
     if (call.launch.arguments.bytes().size() <= Arguments::kMaxBytes) return launches.calls.push_back(std::move(call));
   }
   const Expression tail = kernel.tail;
   const int first_reduced = kernel.fastest == Fastest::kKept ? 0 : kernel.kept_rank;
   const std::vector<View> states = kernel.store_states(first_reduced, kernel.reduced_axes(), kernel.splits, launches);
-  launches.calls.push_back(call_of(kernel, "reduce_split", target));
+  launches.calls.push_back(call_of(kernel, "reduce_split"));
   launches.calls.push_back(finishing_call(states, kernel.inputs, tail, target));
 }
 
 KernelCall finishing_call(const std::vector<View>& states, const std::vector<Reduction::Input>& inputs,
-                          const Expression& tail, const Target& target) {
+                          const Expression& tail, const Target& /*target*/) {
   Expression body{states.front().dims};
   auto state = states.begin();
   for (int i = 0; i < std::ssize(inputs); ++i) {
@@ -160,7 +160,7 @@ KernelCall finishing_call(const std::vector<View>& states, const std::vector<Red
   kernel.mapping.runs = states.size() > 4 ? 2 : 8;
   kernel.columns = choose_columns(kernel);
   choose_members(kernel);
-  return call_of(std::move(kernel), "reduce_finish", target);
+  return call_of(std::move(kernel), "reduce_finish");
 }
 
 }  // namespace map

@@ -75,7 +75,7 @@ KernelCall row_call(TeamKernel kernel, RowForm form, Stacks stacks, int block_si
   config.constant("kThreads", form.threads).constant("kBlockSize", block_size);
   const int buffer_bytes = row_buffer_bytes(kernel), sums_bytes = sums_buffer_bytes(kernel);
   const int stage_offset = round_up(exchange_offset(kernel.splits > 1 ? 4 : 2, buffer_bytes), 128);
-  Launch launch = early_launch(target, blocks, kernel.threads());
+  Launch launch = early_launch(blocks, kernel.threads());
   launch.cluster = static_cast<int>(kernel.splits);
   launch.shared_bytes = stage_offset;
   const Staging staging = form.walks ? choose_staging(kernel, form, target) : Staging{};

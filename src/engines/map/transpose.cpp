@@ -73,7 +73,7 @@ std::optional<KernelCall> transposing_call(const Expression& expression, const T
   KernelCall call{
       kernel_source("transpose", "map/transpose.cuh", mapping.config(4).str() + fusion_source("Body", body, choose),
                     "map::Transpose<Config, Body>"),
-      early_launch(target, volume(body.dims, all_axes(across)) * tiles_along * tiles_across, kBlockThreads)};
+      early_launch(volume(body.dims, all_axes(across)) * tiles_along * tiles_across, kBlockThreads)};
   call.launch.shared_bytes = shared_bytes;
   Arguments& arguments = call.launch.arguments;
   arguments.append(kernels::map::TransposeShape{mapping.divisor(tiles_along), mapping.divisor(tiles_across)});

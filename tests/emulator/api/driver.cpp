@@ -276,6 +276,10 @@ CUresult cuStreamDestroy(CUstream stream) {
 
 CUresult cuStreamSynchronize(CUstream stream) { return stream ? CUDA_SUCCESS : cuCtxSynchronize(); }
 
+CUresult cuStreamIsCapturing(CUstream, CUstreamCaptureStatus* status) {
+  return in_context([&] { *status = CU_STREAM_CAPTURE_STATUS_NONE; });
+}
+
 CUresult cuEventCreate(CUevent* event, unsigned) {
   return in_context([&] { *event = new CUevent_st; });
 }
