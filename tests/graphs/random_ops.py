@@ -357,6 +357,23 @@ def convolution(r, op):
     add_packing(r, op, inputs, reference, build, error=1024 if {v.dtype for v in inputs} <= {E4M3, E5M2} else 16)
 
 
+@grows("causal_conv1d", "causal_conv1d_backward")
+def causal_conv1d(r, op):
+    x = r.pick([3], least=1)
+    is_backward, has_bias, silu = op != "causal_conv1d", r.chance(0.7), r.chance(0.5)
+    leading = [r.operand(x.shape)] * is_backward + [x, r.operand((x.shape[1], r.choice([1, 2, 4, 4, 11])))]
+    inputs = leading + [r.operand(x.shape[1:2])] * has_bias
+
+    def reference(*arrays):
+        bias = arrays[-1] if has_bias else np.zeros(x.shape[1])
+        if is_backward:
+            return ref.causal_conv1d(*arrays[1:3], bias, silu, arrays[0])[: 2 + has_bias]
+        return ref.causal_conv1d(*arrays[:2], bias, silu)
+
+    activation = treadle.pointwise_mode.SWISH_FWD if silu else treadle.pointwise_mode.IDENTITY
+    r.add(op, inputs, reference, method(r, op, activation=activation), compute=r.compute_type())
+
+
 @grows("MAXPOOL", "AVGPOOL_INCLUDE_PADDING", "AVGPOOL_EXCLUDE_PADDING")
 def pool(r, mode):
     x = r.pick(range(3, 6), least=1)

@@ -186,6 +186,17 @@ class Convolution:
         return array.reshape(*shape[:axis], self.groups, shape[axis] // self.groups, *shape[axis + 1 :])
 
 
+def causal_conv1d(x, w, bias, silu, dy=None):
+    """With `dy`, the gradients of x, w and the bias."""
+    conv = Convolution(x.shape, (len(w), 1, w.shape[1]), [w.shape[1] - 1], [0], [1], [1])
+    z = conv.forward(x, w[:, None]) + bias[:, None]
+    gate = 1 / (1 + np.exp(-z))
+    if dy is None:
+        return z * gate if silu else z
+    dz = dy * gate * (1 + z * (1 - gate)) if silu else dy
+    return conv.data_gradient(dz, w[:, None]), conv.weight_gradient(x, dz)[:, 0], dz.sum((0, 2))
+
+
 def windows(x, window, stride, pre_padding, post_padding, **how):
     """The windows' elements along a new first axis."""
     padded = pad(x, pre_padding, post_padding, **how)

@@ -4,6 +4,7 @@
 #include "treadle/ops/attention.hpp"
 #include "treadle/ops/batch_norm.hpp"
 #include "treadle/ops/block_scale.hpp"
+#include "treadle/ops/causal_conv1d.hpp"
 #include "treadle/ops/convolution.hpp"
 #include "treadle/ops/matmul.hpp"
 #include "treadle/ops/moe_grouped_matmul.hpp"
@@ -29,6 +30,7 @@ using Operations = AllOf<
     AttentionOperations<Self>,
     BatchNormOperations<Self>,
     BlockScaleOperations<Self>,
+    CausalConv1DOperations<Self>,
     ConvolutionOperations<Self>,
     MatmulOperations<Self>,
     MoeGroupedMatmulOperations<Self>,

@@ -4,6 +4,7 @@ from treadle._compiled_module import GraphBase
 from treadle._operations import attention as _attention
 from treadle._operations import batch_norm as _batch_norm
 from treadle._operations import block_scale as _block_scale
+from treadle._operations import causal_conv1d as _causal_conv1d
 from treadle._operations import convolution as _convolution
 from treadle._operations import matmul as _matmul
 from treadle._operations import moe_grouped_matmul as _moe_grouped_matmul
@@ -33,6 +34,8 @@ class Operations(GraphBase):
     dbn_weight = _batch_norm.dbn_weight
     block_scale_quantize = _block_scale.block_scale_quantize
     block_scale_dequantize = _block_scale.block_scale_dequantize
+    causal_conv1d = _causal_conv1d.causal_conv1d
+    causal_conv1d_backward = _causal_conv1d.causal_conv1d_backward
     conv_fprop = _convolution.conv_fprop
     conv_dgrad = _convolution.conv_dgrad
     conv_wgrad = _convolution.conv_wgrad

@@ -1,6 +1,8 @@
-// Convolution and its gradients, as matrix products with the input's windows laid out as rows.
+// Convolution and its gradients. Where no engine takes one whole, it is a matrix product with the input's windows laid
+// out as rows.
 #include <algorithm>
 
+#include "graph/anchors/convolution.h"
 #include "graph/anchors/matmul.h"
 #include "graph/inference.h"
 #include "graph/lowering.h"
@@ -18,68 +20,54 @@ struct Ports {
 };
 constexpr Ports kForward{"X", "W", "Y"}, kDataGradient{"DX", "W", "DY"}, kWeightGradient{"X", "DW", "DY"};
 
-Dims spatial(const Dims& dims) { return {dims.begin() + 2, dims.end()}; }
-
 Dims joined(std::initializer_list<Dims> parts) {
   Dims all;
   for (const Dims& part : parts) all.insert(all.end(), part.begin(), part.end());
   return all;
 }
 
-struct Geometry {
-  Geometry(const NodeReader& op, Ports ports) : image(op.dims(ports.image)), filter(op.dims(ports.filter)) {
-    if (rank_of(image) < 3 || rank_of(image) > 5 || filter.size() != image.size()) {
-      op.fail(kMismatch, "{} and {} must both have 3, 4 or 5 axes", op.describe(ports.image),
-              op.describe(ports.filter));
-    }
-    groups = filter[1] == 0 ? 1 : image[1] / filter[1];
-    if (groups == 0 || groups * filter[1] != image[1] || filter[0] % groups != 0) {
-      op.fail(kMismatch,
-              "the channels of {} must be a multiple of those of {}, and that multiple must divide its {} filters",
-              op.describe(ports.image), op.describe(ports.filter), filter[0]);
-    }
-    padding = setting(op, "pre_padding", -kLargestSetting);
-    stride = setting(op, "stride", 1);
-    dilation = setting(op, "dilation", 1);
-    is_flipped = op.get_or("convolution_mode", ConvolutionMode_t::CROSS_CORRELATION) == ConvolutionMode_t::CONVOLUTION;
-    const Dims after = setting(op, "post_padding", -kLargestSetting);
-    result = {image[0], filter[0]};
-    for (int axis = 0; axis < spatial_rank(); ++axis) {
-      const int64_t taps = filter[2 + axis], padded = image[2 + axis] + padding[axis] + after[axis];
-      if (taps < 1 || taps > kLargestSetting || padded < dilation[axis] * (taps - 1) + 1) {
-        op.fail(kMismatch, "on axis {}, {} with dilation {} does not fit into {}, whose padded extent is {}", 2 + axis,
-                op.describe(ports.filter), dilation[axis], op.describe(ports.image), padded);
-      }
-      result.push_back(1 + (padded - dilation[axis] * (taps - 1) - 1) / stride[axis]);
-    }
+Dims setting(const NodeReader& op, const char* name, int rank, int64_t lowest) {
+  Dims values = op.get<Dims>(name);
+  if (values.empty()) op.fail(Status::ATTRIBUTE_NOT_SET, "attribute {} is required, but empty", name);
+  if (rank_of(values) != rank || std::ranges::min(values) < lowest || std::ranges::max(values) > kLargestSetting) {
+    op.fail(kMismatch, "{} is {}, but must have {} entries from {} to {}", name, values, rank, lowest, kLargestSetting);
   }
+  return values;
+}
 
-  int spatial_rank() const { return rank_of(image) - 2; }
-  /// Whether each window is the one pixel at its own position.
-  bool is_pointwise() const {
-    const auto all = [](const Dims& values, int64_t wanted) {
-      return std::ranges::count(values, wanted) == std::ssize(values);
-    };
-    return all(spatial(filter), 1) && all(stride, 1) && all(padding, 0) && spatial(image) == spatial(result);
+ConvolutionGeometry geometry_of(const NodeReader& op, Ports ports) {
+  const Dims &image = op.dims(ports.image), &filter = op.dims(ports.filter);
+  if (rank_of(image) < 3 || rank_of(image) > 5 || filter.size() != image.size()) {
+    op.fail(kMismatch, "{} and {} must both have 3, 4 or 5 axes", op.describe(ports.image), op.describe(ports.filter));
   }
-
-  Dims image, filter, result;
-  Dims padding, stride, dilation;
-  int64_t groups;
-  bool is_flipped;
-
- private:
-  Dims setting(const NodeReader& op, const char* name, int64_t lowest) const {
-    Dims values = op.get<Dims>(name);
-    if (values.empty()) op.fail(Status::ATTRIBUTE_NOT_SET, "attribute {} is required, but empty", name);
-    if (rank_of(values) != spatial_rank() || std::ranges::min(values) < lowest ||
-        std::ranges::max(values) > kLargestSetting) {
-      op.fail(kMismatch, "{} is {}, but must have {} entries from {} to {}", name, values, spatial_rank(), lowest,
-              kLargestSetting);
+  const int64_t groups = filter[1] == 0 ? 1 : image[1] / filter[1];
+  if (groups == 0 || groups * filter[1] != image[1] || filter[0] % groups != 0) {
+    op.fail(kMismatch,
+            "the channels of {} must be a multiple of those of {}, and that multiple must divide its {} filters",
+            op.describe(ports.image), op.describe(ports.filter), filter[0]);
+  }
+  const int rank = rank_of(image) - 2;
+  const auto mode = op.get_or("convolution_mode", ConvolutionMode_t::CROSS_CORRELATION);
+  ConvolutionGeometry geometry{.image = image,
+                               .filter = filter,
+                               .result = {image[0], filter[0]},
+                               .padding = setting(op, "pre_padding", rank, -kLargestSetting),
+                               .post_padding = setting(op, "post_padding", rank, -kLargestSetting),
+                               .stride = setting(op, "stride", rank, 1),
+                               .dilation = setting(op, "dilation", rank, 1),
+                               .groups = groups,
+                               .is_flipped = mode == ConvolutionMode_t::CONVOLUTION};
+  for (int axis = 0; axis < rank; ++axis) {
+    const int64_t taps = filter[2 + axis], dilation = geometry.dilation[axis];
+    const int64_t padded = image[2 + axis] + geometry.padding[axis] + geometry.post_padding[axis];
+    if (taps < 1 || taps > kLargestSetting || padded < dilation * (taps - 1) + 1) {
+      op.fail(kMismatch, "on axis {}, {} with dilation {} does not fit into {}, whose padded extent is {}", 2 + axis,
+              op.describe(ports.filter), dilation, op.describe(ports.image), padded);
     }
-    return values;
+    geometry.result.push_back(1 + (padded - dilation * (taps - 1) - 1) / geometry.stride[axis]);
   }
-};
+  return geometry;
+}
 
 /// Some samples of a tensor, and some of its planes along the first spatial axis.
 struct Piece {
@@ -93,23 +81,22 @@ struct Piece {
 /// The steps between tensors in the (batch, channel, spatial...) form and matrices, one for each group.
 class Unfolder {
  public:
-  Unfolder(Lowering& op, Ports ports) : builder_(op.builder()), geometry_(op, ports), rank_(geometry_.spatial_rank()) {}
-
-  const Geometry& geometry() const { return geometry_; }
+  Unfolder(Lowering& op, Ports ports)
+      : builder_(op.builder()), geometry_(geometry_of(op, ports)), rank_(geometry_.spatial_rank()) {}
 
   /// [group, pixel, channel].
   Value pixels(Value tensor) const {
     const Dims dims = tensor.dims();
     const int64_t groups = geometry_.groups, channels = dims[1] / groups;
-    const Value split = reshape(tensor, joined({{dims[0], groups, channels}, spatial(dims)}));
-    return reshape(permute(split, pixel_order()), {groups, dims[0] * volume(spatial(dims)), channels});
+    const Value split = reshape(tensor, joined({{dims[0], groups, channels}, spatial_dims(dims)}));
+    return reshape(permute(split, pixel_order()), {groups, dims[0] * volume(spatial_dims(dims)), channels});
   }
 
   /// The reverse of `pixels`. It costs no copy if the tensor is channels-last.
   Value tensor_of(Value pixels, const Dims& dims) const {
     builder_.prefer_layout(pixels, {1, 0, 2});
     const Value split =
-        reshape(pixels, joined({{geometry_.groups, dims[0]}, spatial(dims), {dims[1] / geometry_.groups}}));
+        reshape(pixels, joined({{geometry_.groups, dims[0]}, spatial_dims(dims), {dims[1] / geometry_.groups}}));
     return reshape(permute(split, inverse(pixel_order())), dims);
   }
 
@@ -118,8 +105,8 @@ class Unfolder {
   Value windows(Value source, bool is_transposed, const Piece& piece) const {
     if (geometry_.is_pointwise()) return pixels(source);
     source = piece.samples_of(source);
-    const Dims from = source.dims(), taps = spatial(geometry_.filter);
-    Dims positions = spatial(is_transposed ? geometry_.image : geometry_.result);
+    const Dims from = source.dims(), taps = spatial_dims(geometry_.filter);
+    Dims positions = spatial_dims(is_transposed ? geometry_.image : geometry_.result);
     positions[0] = piece.planes;
     const int64_t channels = from[1] / geometry_.groups;
     const Dims dims = joined({{geometry_.groups, from[0]}, positions, taps, {channels}});
@@ -146,7 +133,8 @@ class Unfolder {
   /// [group, (tap, channel), filter]; or, transposed, [group, (tap, filter), channel].
   Value filter_matrix(Value filter, bool is_transposed) const {
     const Dims& dims = geometry_.filter;
-    const Value split = reshape(filter, {geometry_.groups, dims[0] / geometry_.groups, dims[1], volume(spatial(dims))});
+    const Value split =
+        reshape(filter, {geometry_.groups, dims[0] / geometry_.groups, dims[1], volume(spatial_dims(dims))});
     const Value ordered = permute(split, is_transposed ? AxisList{0, 3, 1, 2} : AxisList{0, 3, 2, 1});
     const Dims shape = ordered.dims();
     return reshape(ordered, {shape[0], shape[1] * shape[2], shape[3]});
@@ -155,7 +143,7 @@ class Unfolder {
   /// From [group, filter, (tap, channel)].
   Value filter_of(Value matrix) const {
     const Dims& dims = geometry_.filter;
-    return permute(reshape(matrix, joined({{dims[0]}, spatial(dims), {dims[1]}})),
+    return permute(reshape(matrix, joined({{dims[0]}, spatial_dims(dims), {dims[1]}})),
                    inverse(channels_last_order(rank_of(dims))));
   }
 
@@ -164,7 +152,7 @@ class Unfolder {
     const int64_t batch = dims[0], planes = dims[2];
     const double bytes = static_cast<double>(bytes_of(source.dtype(), source.dims()[1])) *
                          static_cast<double>(volume(dims, ~axis_bit(1))) *
-                         static_cast<double>(volume(spatial(geometry_.filter)));
+                         static_cast<double>(volume(spatial_dims(geometry_.filter)));
     if (bytes > 0x1p50) fail(Status::GRAPH_NOT_SUPPORTED, "its windows take over the limit of 2^50 bytes");
     const int64_t wanted = std::min(ceil_div(static_cast<int64_t>(bytes), kWindowBytes), kMaxPieces);
     if (wanted <= 1 || geometry_.is_pointwise()) return {{0, batch, 0, planes}};
@@ -196,13 +184,13 @@ class Unfolder {
   }
 
   Builder& builder_;
-  Geometry geometry_;
+  ConvolutionGeometry geometry_;
   int rank_;
 };
 
 void infer(Inference& op, Ports ports, std::string_view output) {
   if (output != ports.result) op.require_dims_given(output);
-  op.require_dims(ports.result, Geometry(op, ports).result);
+  op.require_dims(ports.result, geometry_of(op, ports).result);
   op.default_layout(output, channels_last_order(op.tensor(output).rank()));
 }
 
@@ -232,6 +220,16 @@ void decompose_weight_gradient(Lowering& op) {
     total = total ? total + product : product;
   }
   op.out("DW", unfolder.filter_of(cast(total, op.tensor("DW").dtype)));
+}
+
+bool specialize(Lowering& op, Convolution::Pass pass, Ports ports) {
+  const ConvolutionGeometry geometry = geometry_of(op, ports);
+  if (volume(geometry.image) == 0 || volume(geometry.filter) == 0) return false;
+  const OpDef& definition = *op.node().op;
+  const Value a = op.raw(definition.inputs[0].name);
+  op.out(definition.outputs[0].name,
+         convolve(pass, geometry, a, op.raw(definition.inputs[1].name), op.compute_dtype()));
+  return true;
 }
 
 OpDef convolution(OpDef definition) {
@@ -265,6 +263,7 @@ extern const OpDef kConvolution = convolution({
                   {"conv_fprop(X, W)"}},
     .infer = [](Inference& op) { infer(op, kForward, kForward.result); },
     .decompose = [](Lowering& op) { correlate(op, kForward, kForward.image, kForward.result); },
+    .specialize = [](Lowering& op) { return specialize(op, Convolution::Pass::kForward, kForward); },
 });
 
 extern const OpDef kConvolutionDataGradient = convolution({
@@ -277,6 +276,7 @@ extern const OpDef kConvolutionDataGradient = convolution({
                   {"conv_dgrad(DY, W)"}},
     .infer = [](Inference& op) { infer(op, kDataGradient, kDataGradient.image); },
     .decompose = [](Lowering& op) { correlate(op, kDataGradient, kDataGradient.result, kDataGradient.image); },
+    .specialize = [](Lowering& op) { return specialize(op, Convolution::Pass::kDataGradient, kDataGradient); },
 });
 
 extern const OpDef kConvolutionWeightGradient = convolution({
@@ -289,6 +289,7 @@ extern const OpDef kConvolutionWeightGradient = convolution({
                   {"conv_wgrad(DY, X)"}},
     .infer = [](Inference& op) { infer(op, kWeightGradient, kWeightGradient.filter); },
     .decompose = decompose_weight_gradient,
+    .specialize = [](Lowering& op) { return specialize(op, Convolution::Pass::kWeightGradient, kWeightGradient); },
 });
 
 }  // namespace treadle
