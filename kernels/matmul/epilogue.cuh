@@ -92,7 +92,7 @@ class Epilogue {
  private:
   static constexpr bool kHasStagedLoads = staged_before<kOperands>().loads > 0;
   static constexpr bool kHoldsAllChunks = T::kLoadBuffers == T::kBands * kChunks;
-  static constexpr bool kMayUseTma = kRank <= 5 && !T::kMapsRows;
+  static constexpr bool kMayUseTma = T::kHasTma && kRank <= 5 && !T::kMapsRows;
   static constexpr int kReductions = T::Partials::kSize;
 
   struct SlicePoints {
@@ -205,7 +205,7 @@ class Epilogue {
     return bit_cast<Element>(Raw<Element>(word));
   }
 
-  TREADLE_DEVICE int band_row(int band) const { return work_.row + first_row_ + band * kFragmentRows; }
+  TREADLE_DEVICE int band_row(int band) const { return work_.row + first_row_ + band * T::kBandStride; }
 
   /// The result's row for one of the warp's rows of a band. The whole warp calls it.
   TREADLE_DEVICE int result_row(int band, int own_row) const {
@@ -343,7 +343,7 @@ class Epilogue {
   template <bool kAllBoxes>
   TREADLE_DEVICE void run_chunk(int band, int chunk, const typename T::Band& sums, const int (&rows)[2]) {
     const int column = work_.column + chunk * kChunkColumns;
-    if (ptx::elect_one()) ptx::bulk_wait_read<T::kStoreBuffers - 1>();
+    if (T::kHasTma && ptx::elect_one()) ptx::bulk_wait_read<T::kStoreBuffers - 1>();
     ptx::sync_warp();
 #pragma unroll
     for (int first = 0; first < kChunkColumns; first += kSliceColumns) {
@@ -359,7 +359,7 @@ class Epilogue {
       if constexpr (kIsStaged<decltype(index)::kValue, Role::kStore>)
         flush<decltype(index)::kValue, kAllBoxes>(band, column, suits_tma);
     });
-    if (ptx::elect_one()) ptx::bulk_commit();
+    if (T::kHasTma && ptx::elect_one()) ptx::bulk_commit();
     ++stored_chunks_;
   }
 

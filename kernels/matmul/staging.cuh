@@ -75,7 +75,7 @@ struct StagedChunk {
   }
 
   TREADLE_DEVICE void write(int first_column, const Vec<T, kSliceValues>& values) const {
-    if constexpr (sizeof(T) == 2) {
+    if constexpr (sizeof(T) == 2 && __CUDA_ARCH__ >= 900) {  // Earlier GPUs have no stmatrix.
 #pragma unroll
       for (int step = 0; step < kSliceColumns / 16; ++step) {
         ptx::store_matrices(matrix_row_address(first_column + 16 * step), slice<8>(values, 8 * step).words);

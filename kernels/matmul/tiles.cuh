@@ -46,6 +46,8 @@ struct Tiling : Config {
   static constexpr int kConsumerRows = kIsPingPong ? Config::kTileRows : Config::kTileRows / kConsumers;
   /// A band is the rows of one wgmma.
   static constexpr int kBands = kConsumerRows / kFragmentRows;
+  static constexpr int kBandStride = kFragmentRows;
+  static constexpr bool kHasTma = true;
   /// Two products of one `a` are computed as one of twice the width.
   static constexpr int kSumColumns = Config::kTileColumns * Config::kProducts;
 

@@ -21,13 +21,13 @@ TREADLE_DEVICE int first_block_of(const BackwardLaunch& p, int batch) {
 
 /// Blocks of keys go out in rising order, which is the order in which they add to dQ when that is fixed. So a block
 /// only ever waits for one that is already running.
-template <int kQueries>
+template <int kQueries, int kKeys = kBackwardKeys>
 TREADLE_DEVICE KeyTile next_key_tile(const BackwardLaunch& p, ItemQueue& queue) {
-  const Item item = queue.find(p.order, p.batches, p.keys, kBackwardKeys);
+  const Item item = queue.find(p.order, p.batches, p.keys, kKeys);
   if (item.batch < 0) return {-1};
   const Visibility visible = visibility_of(p, item.batch);
-  const int key = item.rank * kBackwardKeys;
-  const Range seeing = visible.transposed().keys_of({key, key + kBackwardKeys});
+  const int key = item.rank * kKeys;
+  const Range seeing = visible.transposed().keys_of({key, key + kKeys});
   const int top = (seeing.end - 1) / kQueries;
   const int blocks = seeing.size() > 0 ? top + 1 - seeing.begin / kQueries : 0;
   return {item.batch,
@@ -53,10 +53,10 @@ class QueryWalk {
   }
 
   /// How many blocks of keys come before the tile's in this block of queries.
-  template <int kQueries>
+  template <int kQueries, int kKeys = kBackwardKeys>
   TREADLE_DEVICE int turn(const BackwardLaunch& p, const KeyTile& tile) const {
     const Range keys = p.band.over(tile.queries, tile.keys).keys_of({block * kQueries, (block + 1) * kQueries});
-    return tile.first_key / kBackwardKeys - keys.begin / kBackwardKeys;
+    return tile.first_key / kKeys - keys.begin / kKeys;
   }
 
   TREADLE_DEVICE void advance(const BackwardLaunch& p, const KeyTile& tile) {

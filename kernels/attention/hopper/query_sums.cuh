@@ -14,7 +14,7 @@ template <class Config>
 struct QueryPart {
   static constexpr bool kSplitsQueries = Config::kQueries > kFragmentRows;
   static constexpr int kColumns = kSplitsQueries ? Config::kFeatures : Config::kFeatures / kBackwardConsumers;
-  static constexpr int kElements = kFragmentRows * kColumns;
+  static constexpr int kElements = Config::kQueries * Config::kFeatures / kBackwardConsumers;
   using Sums = Accumulator<kColumns>;
   using Quad = Vec<float, 4>;
   static constexpr int kQuads = Sums::kRegisters / 4;

@@ -143,13 +143,13 @@ ChooseAccess EpiloguePlan::chooser() const {
   };
 }
 
-void EpiloguePlan::bind(Binder& binder, HopperParams& params) const {
+void EpiloguePlan::bind(Binder& binder, HopperParams& params, bool has_tma) const {
   int position = 0;
   for (size_t i = 0; i < accesses_.size(); ++i) {
     if (accesses_[i] != Access::kStaged) continue;
     const Operand& operand = body_.operands[i];
     StagedParams& staged = params.staged[position];
-    staged = {.has_map = operand.is_written() && suits_tma_store(operand.view),
+    staged = {.has_map = has_tma && operand.is_written() && suits_tma_store(operand.view),
               .is_aligned = has_aligned_rows(operand.view)};
     if (staged.has_map) binder.bind(params.store_maps[position], store_map_of(operand.view));
     ++position;

@@ -21,7 +21,7 @@ class EpiloguePlan {
   bool is_long() const;
 
   std::string source() const { return fusion_source("Body", body_, chooser()); }
-  void bind(Binder& binder, HopperParams& params) const;
+  void bind(Binder& binder, HopperParams& params, bool has_tma = true) const;
   void append_operands(Arguments& arguments) const { treadle::append_operands(arguments, body_, chooser()); }
 
  private:

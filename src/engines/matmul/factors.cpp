@@ -35,7 +35,7 @@ bool scales_stages(const Problem& problem) {
          problem.grouping() != Grouping::kDepth;
 }
 
-std::vector<Format> formats_of(const Problem& problem) {
+std::vector<Format> formats_of(const Problem& problem, bool takes_fp8) {
   using enum Dtype;
   const Dtype a = problem.a.dtype();
   const Dtype b = problem.b[0].dtype();
@@ -43,7 +43,7 @@ std::vector<Format> formats_of(const Problem& problem) {
   // Runs of depth need the depth on the outer axis, and only 16-bit operands can have it there.
   const bool needs_16_bits = problem.grouping() == Grouping::kDepth;
 
-  if (scales_stages(problem)) {
+  if (takes_fp8 && scales_stages(problem)) {
     // Two such products are much faster one after the other than together in fp32.
     if (problem.b.size() > 1) return {};
     return {{problem.a.view.dtype, problem.b[0].view.dtype, Summation::kScaled}};
@@ -52,7 +52,7 @@ std::vector<Format> formats_of(const Problem& problem) {
     return {{kInt8, kInt8}};
   }
   if (problem.sum_dtype != kFloat32) return {};
-  if (both(is_fp8) && !needs_16_bits) return {{a, b, Summation::kPromoted}};
+  if (takes_fp8 && both(is_fp8) && !needs_16_bits) return {{a, b, Summation::kPromoted}};
   if ((a == kFloat16 || b == kFloat16) &&
       both([](Dtype x) { return x == kFloat16 || (bits_of(x) <= 8 && x != kE8M0); })) {
     return {{kFloat16, kFloat16}};
@@ -195,10 +195,10 @@ int PackedFactors::plane_pairs() const {
   return pairs;
 }
 
-std::vector<PackedFactors> pack_factors(const Problem& problem) {
+std::vector<PackedFactors> pack_factors(const Problem& problem, bool takes_fp8) {
   constexpr int64_t kMostScratchBytes = int64_t{1} << 34;  // The repacking kernel counts threads in 32 bits.
   std::vector<PackedFactors> ways;
-  for (const Format& format : formats_of(problem)) {
+  for (const Format& format : formats_of(problem, takes_fp8)) {
     // A group starts on any row, but a TMA box must start on 16 bytes of its inner axis.
     const bool a_is_k_major =
         problem.grouping() == Grouping::kRows || prefers_k_major(problem.a, format.a, problem.grouping());

@@ -33,8 +33,8 @@ struct PackedFactors {
   int plane_pairs() const;
 };
 
-/// Every way that there is; none if tensor cores cannot compute this product.
-std::vector<PackedFactors> pack_factors(const Problem& problem);
+/// Every way that there is; none if tensor cores cannot compute this product. Unless they take fp8, it is widened.
+std::vector<PackedFactors> pack_factors(const Problem& problem, bool takes_fp8 = true);
 
 /// The launches that fill the scratch memory.
 std::vector<Action> repack_actions(const PackedFactors& factors);
