@@ -3,8 +3,8 @@
 // Fusion::run(io) evaluates an expression at the N points that `io` stands for. It calls, with Vecs of N values or of
 // 1:
 //   read<operand>(), store<operand>(value), gather<operand>(offset, mask), scatter<operand>(value, offset, mask),
-//   anchor<index>(), yield<index>(value), row_reduce<Reducer>(value), block_reduce<Reducer>(value) and
-//   block_scatter<operand>(value, offset, mask).
+//   anchor<index>(), yield<index>(value), row_reduce<Reducer>(value), block_reduce<Reducer>(value),
+//   block_hadamard(value) and block_scatter<operand>(value, offset, mask).
 // GeneralIo has the first four. A kernel derives from it, adds those of the rest that its steps use, and hides `read`
 // and `store` with versions that take its fast paths and leave the other operands to GeneralIo.
 #pragma once

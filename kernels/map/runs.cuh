@@ -171,6 +171,24 @@ struct RunIo : GeneralIo<Fusion, Points> {
     return repeat<kCount, kWidth>(results);
   }
 
+  /// Butterflies within each run, and then between the lanes of its block.
+  template <class Values>
+  TREADLE_DEVICE auto block_hadamard(const Values& values) const {
+    auto result = make_vec<kCount>([&](int i) { return values[i]; });
+#pragma unroll
+    for (int distance = 1; distance < kBlockSize; distance *= 2) {
+      const auto own = result;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        const bool is_in_run = distance < kWidth;
+        const auto other = is_in_run ? own[i ^ distance] : shuffle_words_xor(own[i], distance / kWidth);
+        const bool is_second = is_in_run ? i & distance : ptx::lane_index() & (distance / kWidth);
+        result[i] = other + (is_second ? -own[i] : own[i]);
+      }
+    }
+    return result;
+  }
+
   template <int kIndex, class Values, class Offsets, class Mask>
   TREADLE_DEVICE void block_scatter(const Values& values, const Offsets& offsets, const Mask& mask) const {
     this->template scatter<kIndex>(values, offsets, make_vec<kCount>([&](int i) {

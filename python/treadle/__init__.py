@@ -3,7 +3,7 @@
 Describe a computation with `pygraph` or `Graph`, build it once, and run it many times. See docs/python.md.
 """
 
-import importlib
+import importlib.util
 import json
 import os
 import sys
@@ -97,6 +97,9 @@ __all__ = [
     "tensor_reordering",
 ]
 
+# The original's top-level names that load at first use, and the submodule of each.
+_LAZY_NAMES: dict[str, str] = {}
+
 
 def backend_version() -> int:
     """The level of cuDNN's features that treadle implements, as major * 10000 + minor * 100 + patch."""
@@ -118,8 +121,10 @@ def cache_info() -> Any:
 
 
 def __getattr__(name: str) -> Any:
-    """These need PyTorch, so they load at first use."""
-    if name in ("experimental", "torch"):
+    """Most submodules need PyTorch, so they load at first use."""
+    if name in _LAZY_NAMES:
+        return getattr(importlib.import_module(f"{__name__}.{_LAZY_NAMES[name]}"), name)
+    if name.isidentifier() and not name.startswith("_") and importlib.util.find_spec(f"{__name__}.{name}"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
 

@@ -3,13 +3,31 @@
 Import this module first, or use `pytest -p treadle.as_cudnn` or `python -m treadle.as_cudnn script.py [arguments]`.
 """
 
+import importlib.abc
 import importlib.machinery
 import importlib.util
 import runpy
 import sys
 from pathlib import Path
+from types import ModuleType
 
 import treadle
+
+
+class _Submodules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Gives treadle.x for cudnn.x: the same module, since a second copy would register its PyTorch ops again."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> importlib.machinery.ModuleSpec | None:
+        if not name.startswith("cudnn.") or importlib.util.find_spec(_own_name(name)) is None:
+            return None
+        return importlib.machinery.ModuleSpec(name, self)
+
+    def exec_module(self, module: ModuleType) -> None:
+        sys.modules[module.__name__] = importlib.import_module(_own_name(module.__name__))
+
+
+def _own_name(name: str) -> str:
+    return "treadle" + name.removeprefix("cudnn")
 
 
 def _install() -> None:
@@ -23,8 +41,8 @@ def _install() -> None:
     vars(alias).update(names, __version__=version, __file__=treadle.__file__, __all__=treadle.__all__)
     vars(alias).update(__path__=treadle.__path__, __getattr__=treadle.__getattr__)
     sys.modules["cudnn"] = alias
-    for name in ("_compiled_module", "datatypes", "graph", "wrapper"):
-        sys.modules[f"cudnn.{name}"] = sys.modules[f"treadle.{name}"]
+    sys.modules["cudnn.graph"] = sys.modules["treadle.graph"]  # Importing it would hide the function of that name.
+    sys.meta_path.insert(0, _Submodules())
 
 
 def _run_script() -> None:

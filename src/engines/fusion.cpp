@@ -56,6 +56,7 @@ std::string statement(const Term& term, size_t position) {
     case kGather: return define(through_io("gather", term.index));
     case kRowReduce: return define(through_io("row_reduce", reducer_type(term.reducer, term.dtype)));
     case kBlockReduce: return define(through_io("block_reduce", reducer_type(term.reducer, term.dtype)));
+    case kBlockHadamard: return define(format("io.block_hadamard({})", arguments));
     case kStore: return through_io("store", term.index);
     case kScatter: return through_io("scatter", term.index);
     case kBlockScatter: return through_io("block_scatter", term.index);

@@ -83,10 +83,11 @@ struct Term {
     kGather,       ///< (offset, mask): an element of operand `index`; where the mask is false, zero bits and no access.
     kRowReduce,    ///< `reducer` over the step's row axes, known at every point of the row.
     kBlockReduce,  ///< `reducer` over the step's block, known at every point of the block.
-    kStore,        ///< (value) to operand `index`, whose type it has.
-    kScatter,      ///< (value, offset, mask) to operand `index`. No two points write one element.
-    kBlockScatter,  ///< The same, at the first point of each of the step's blocks only.
-    kYield,         ///< (value) is result `index`, for the kernel: a score, or the input of a reduction.
+    kBlockHadamard,  ///< The step's block times Sylvester's matrix of ones and minus ones.
+    kStore,          ///< (value) to operand `index`, whose type it has.
+    kScatter,        ///< (value, offset, mask) to operand `index`. No two points write one element.
+    kBlockScatter,   ///< The same, at the first point of each of the step's blocks only.
+    kYield,          ///< (value) is result `index`, for the kernel: a score, or the input of a reduction.
   };
   static constexpr int kNone = -1;
 

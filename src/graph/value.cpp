@@ -163,6 +163,15 @@ Value block_reduce(Reducer reducer, Value value, Block block) {
                              .block = block});
 }
 
+Value block_hadamard(Value value, Block block) {
+  value = as_number(value);
+  return value.builder->add({.term = {.kind = Kind::kBlockHadamard,
+                                      .dtype = value.dtype(),
+                                      .arguments = {value.id, Term::kNone, Term::kNone}},
+                             .dims = value.dims(),
+                             .block = block});
+}
+
 Value permute(Value value, const AxisList& order) {
   if (std::ranges::is_sorted(order)) return value;
   return *value.builder->review(value, [&](const View& view) { return view.permute(order); });

@@ -72,6 +72,8 @@ inline Value sum(Value value, AxisSet axes) { return reduce(Reducer::kSum, value
 Value mean(Value value, AxisSet axes);
 /// The result has the value's dims. Only for an op's `specialize`.
 Value block_reduce(Reducer reducer, Value value, Block block);
+/// Likewise. The block's size is a power of two.
+Value block_hadamard(Value value, Block block);
 
 // These move no data where strides can express them.
 Value permute(Value value, const AxisList& order);

@@ -206,6 +206,29 @@ def movement(r, op):
     r.add(op, inputs, reference, build, compute=None, error=0, dtypes=[x.dtype] if r.chance(0.8) else None)
 
 
+@grows("gather")
+def gather(r, op):
+    x, shape = r.pick(range(1, 5), least=1), r.shape()
+    require(x.dtype != E8M0)
+    shapes = [shape] + [[1 if r.chance(0.4) else n for n in shape] for _ in x.shape[1:]]
+    indices = [
+        r.fresh(dims, r.choice([I32, I64]), r.rng.integers(-1, n + 1, dims))
+        for n, dims in zip(x.shape, shapes, strict=True)
+    ]
+    build = method(r, op, indices=[index.tensor for index in indices])
+    places = tuple(index.exact.astype(int) + 1 for index in indices)
+    r.add(op, [x], lambda x: np.pad(x, 1)[places], build, compute=None, error=0, dtypes=[x.dtype])
+
+
+@grows("hadamard")
+def hadamard(r, op):
+    x, scale = r.pick(), r.choice([1.0, 0.25])
+    axis = r.choice([-1, *range(len(x.shape))])
+    size = r.choice([size for size in (1, 2, 4, 8, 16, 32, 64) if x.shape[axis] % size == 0][-3:])
+    build = method(r, op, block_size=size, axis=axis, scale=scale)
+    r.add(op, [x], lambda x: scale * ref.hadamard(x, size, axis), build, compute=r.compute_type())
+
+
 def reshaping(r, x):
     factors = [int(part) for n in x.shape for part in ((2, n // 2) if n % 2 == 0 and r.chance(0.4) else (n,))]
     factors = r.rng.permutation(factors) if r.chance(0.3) else factors

@@ -287,3 +287,9 @@ def expert_layer(x, up, down, ids, shares, dy, bound=False):
         np.einsum("tke,tkn,td->edn", owners, shares[..., None] * hidden, dy, optimize=True),
         (back * hidden).sum(2),
     )
+
+
+def hadamard(x, size, axis=-1):
+    matrix = np.array([[(-1) ** (i & j).bit_count() for j in range(size)] for i in range(size)])
+    last = np.moveaxis(x, axis, -1)
+    return np.moveaxis((last.reshape(-1, size) @ matrix).reshape(last.shape), -1, axis)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import references
 from map_checks import BF16, E2M1, E4M3, E8M0, assert_rounded, exact, normal, sweep
 
 import treadle
@@ -199,6 +200,17 @@ def test_a_norm_quantizes_its_result(device, rng):
     y, scales = g.block_scale_quantize(normed, 32, 1)
     results = g.run(g.output(y, E4M3), g.output(scales, E8M0), engine="rows")
     check_quantized(*results, standardized(x, (1,), centered=False)[0] * exact(scale), 32, 1, 448)
+
+
+@pytest.mark.parametrize("size", [16, sweep(2), sweep(128)])
+def test_a_norm_and_its_hadamard_transform_are_one_kernel(device, rng, size):
+    x, scale = normal(rng, [7, 384], BF16), normal(rng, [1, 384], BF16)
+    g = device.graph()
+    normed, _ = g.rmsnorm(INFERENCE, g.input(x), g.input(scale), epsilon=g.scalar(EPSILON, rank=2))
+    y = g.run(g.output(g.hadamard(normed, size, scale=0.25), BF16), engine="rows")
+    expected = references.hadamard(standardized(x, (1,), centered=False)[0] * exact(scale), size) / 4
+    assert_rounded(y, expected, size)
+    assert not device.is_gpu or g.explain().count("\nstep ") == 1
 
 
 @pytest.mark.parametrize("scale_dtype", [np.float32, sweep(E8M0), sweep(E4M3)])

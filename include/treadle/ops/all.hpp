@@ -6,6 +6,7 @@
 #include "treadle/ops/block_scale.hpp"
 #include "treadle/ops/causal_conv1d.hpp"
 #include "treadle/ops/convolution.hpp"
+#include "treadle/ops/hadamard.hpp"
 #include "treadle/ops/matmul.hpp"
 #include "treadle/ops/moe_grouped_matmul.hpp"
 #include "treadle/ops/moe_mlp.hpp"
@@ -32,6 +33,7 @@ using Operations = AllOf<
     BlockScaleOperations<Self>,
     CausalConv1DOperations<Self>,
     ConvolutionOperations<Self>,
+    HadamardOperations<Self>,
     MatmulOperations<Self>,
     MoeGroupedMatmulOperations<Self>,
     MoeMlpOperations<Self>,

@@ -53,6 +53,8 @@ class Concatenate_attributes : public Attributes<Concatenate_attributes> {
   }
 };
 
+class Gather_attributes : public Attributes<Gather_attributes> {};
+
 template <class Self>
 class MovementOperations {
  public:
@@ -81,6 +83,14 @@ class MovementOperations {
   TensorPtr concatenate(const std::vector<TensorPtr>& x, Concatenate_attributes attributes) {
     attributes.record().set_input("X", x);
     return static_cast<Self*>(this)->add_node("concatenate", attributes.record(), {{"Y", 0}})[0];
+  }
+
+  /// Y = X[Indices[0], Indices[1], ...], with one integer tensor for each axis of X. These broadcast to Y's dims. Where
+  /// an index is negative or past the end, Y is zero. Returns Y.
+  TensorPtr gather(const TensorPtr& x, const std::vector<TensorPtr>& indices, Gather_attributes attributes) {
+    attributes.record().set_input("X", x);
+    attributes.record().set_input("Indices", indices);
+    return static_cast<Self*>(this)->add_node("gather", attributes.record(), {{"Y", 0}})[0];
   }
 };
 

@@ -6,6 +6,7 @@ from treadle._operations import batch_norm as _batch_norm
 from treadle._operations import block_scale as _block_scale
 from treadle._operations import causal_conv1d as _causal_conv1d
 from treadle._operations import convolution as _convolution
+from treadle._operations import hadamard as _hadamard
 from treadle._operations import matmul as _matmul
 from treadle._operations import moe_grouped_matmul as _moe_grouped_matmul
 from treadle._operations import moe_mlp as _moe_mlp
@@ -39,6 +40,7 @@ class Operations(GraphBase):
     conv_fprop = _convolution.conv_fprop
     conv_dgrad = _convolution.conv_dgrad
     conv_wgrad = _convolution.conv_wgrad
+    hadamard = _hadamard.hadamard
     matmul = _matmul.matmul
     moe_grouped_matmul = _moe_grouped_matmul.moe_grouped_matmul
     moe_grouped_matmul_bwd = _moe_grouped_matmul.moe_grouped_matmul_bwd
@@ -48,6 +50,7 @@ class Operations(GraphBase):
     transpose = _movement.transpose
     slice = _movement.slice
     concatenate = _movement.concatenate
+    gather = _movement.gather
     layernorm = _norms.layernorm
     rmsnorm = _norms.rmsnorm
     adalayernorm = _norms.adalayernorm

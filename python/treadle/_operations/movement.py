@@ -72,3 +72,15 @@ def concatenate(
     node.integer("axis", axis)
     node.integer("in_place_index", in_place_index)
     return self._add_node(node, [("Y", 0)])[0]
+
+
+def gather(self: core.GraphBase, input: tensor, indices: Sequence[tensor], name: str = "") -> tensor:
+    """Y = X[Indices[0], Indices[1], ...], with one integer tensor for each axis of X. These broadcast to Y's dims.
+    Where an index is negative or past the end, Y is zero.
+
+    Returns Y.
+    """
+    node = core.Node("gather", name, None)
+    node.tensor("X", input)
+    node.tensors("Indices", indices)
+    return self._add_node(node, [("Y", 0)])[0]

@@ -202,7 +202,7 @@ class RowPlanner {
 Offer offer(const Step& step, const Target& target) {
   if (!step.anchors.empty()) return {};
   if (step.row_axes != 0) return RowPlanner(step, target).offer(1);
-  if (!step.block || !step.reductions.empty()) return {};
+  if (!step.block || !step.reductions.empty() || step.body.count(Term::Kind::kBlockHadamard) > 0) return {};
   // Where the pointwise engine takes blocks too, its accesses are longer.
   return RowPlanner(blocks_as_rows(step), target).offer(0.9);
 }

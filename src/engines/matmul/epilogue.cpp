@@ -158,6 +158,7 @@ void EpiloguePlan::bind(Binder& binder, HopperParams& params, bool has_tma) cons
 
 std::string reduction_obstacle(const Step& step, const Problem& problem) {
   if (step.row_axes != 0) return "its epilogue cannot use a reduction over whole rows";
+  if (step.body.count(Term::Kind::kBlockHadamard) > 0) return "its epilogue has no Hadamard transform";
   const AxisSet rows = step_axis(step, problem, true);
   const AxisSet columns = step_axis(step, problem, false);
   if (step.block && (axis_bit(step.block.axis) != columns || step.block.size < 8 || 32 % step.block.size != 0)) {

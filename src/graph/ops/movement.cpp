@@ -144,6 +144,34 @@ void decompose_concatenate(Lowering& op) {
   op.out_in_pieces("Y", axis, pieces);
 }
 
+void infer_gather(Inference& op) {
+  if (op.list_size("Indices") != op.dims("X").size()) {
+    op.fail(kMismatch, "there are {} index tensors, but {} needs one for each axis", op.list_size("Indices"),
+            op.describe("X"));
+  }
+  Dims dims = op.dims("Indices");
+  for (size_t axis = 0; axis < op.list_size("Indices"); ++axis) {
+    const Tensor& index = op.tensor("Indices", axis);
+    if (!is_integer(index.dtype)) {
+      op.fail(Status::INVALID_VALUE, "{} has type {}, but must be of integers", op.describe("Indices", axis),
+              name_of(index.dtype));
+    }
+    const std::optional<Dims> common = broadcast_dims(dims, index.dims);
+    if (!common)
+      op.fail(kMismatch, "{} does not broadcast with {}, the dims of the indices before it",
+              op.describe("Indices", axis), dims);
+    dims = *common;
+  }
+  op.require_dims("Y", dims);
+  inherit_type(op, "X");
+}
+
+void decompose_gather(Lowering& op) {
+  std::vector<Value> indices(op.list_size("Indices"));
+  for (size_t axis = 0; axis < indices.size(); ++axis) indices[axis] = op.raw("Indices", axis);
+  op.out("Y", gather(op.raw("X"), indices));
+}
+
 }  // namespace
 
 extern const OpDef kReshape{
@@ -206,6 +234,18 @@ extern const OpDef kConcatenate{
                   {"set_axis(axis)", "set_in_place_index(in_place_index)"}},
     .infer = infer_concatenate,
     .decompose = decompose_concatenate,
+};
+
+extern const OpDef kGather{
+    .name = "gather",
+    .summary =
+        "Y = X[Indices[0], Indices[1], ...], with one integer tensor for each axis of X. These broadcast to Y's dims. "
+        "Where an index is negative or past the end, Y is zero.",
+    .inputs = {"X", input("Indices").list()},
+    .outputs = {"Y"},
+    .spellings = {{"gather(input: X, indices, name)"}, "Gather_attributes", {"gather(X, Indices)"}},
+    .infer = infer_gather,
+    .decompose = decompose_gather,
 };
 
 }  // namespace treadle
