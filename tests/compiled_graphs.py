@@ -106,10 +106,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("graph", choices=GRAPHS)
     parser.add_argument("--every-plan", action="store_true")
+    parser.add_argument("--sm", type=int, default=90, help="another GPU's architecture")
     options = parser.parse_args()
 
     function, arguments = GRAPHS[options.graph]
-    g = treadle.pygraph(options.graph, types.BFLOAT16, types.FLOAT, types.FLOAT, sm_version=90)
+    g = treadle.pygraph(options.graph, types.BFLOAT16, types.FLOAT, types.FLOAT, sm_version=options.sm)
     for output in filter(None, function(g, *arguments)):
         output.set_output(True)
     g.build([treadle.heur_mode.A])

@@ -51,6 +51,22 @@ def test_tuned_kernels_compile_cleanly(graph, major, slow):
     assert not [complaint for plan in plans for complaint in complaints(plan)]
 
 
+PORTABLE_GRAPHS = ["matmul_large", "matmul_fp32", "epilogue_bias_gelu", "epilogue_swiglu", "moe_forward"]
+
+
+@pytest.mark.parametrize("arch", [80, 89, 100, 120])
+@pytest.mark.parametrize(
+    "graph",
+    [pytest.param(name, marks=[] if name in ("matmul_large",) else pytest.mark.slow) for name in PORTABLE_GRAPHS],
+)
+def test_portable_kernels_compile_cleanly_and_fit(graph, arch, slow):
+    plans = explain(graph, 13, f"--sm={arch}", *["--every-plan"] * slow)
+    assert re.search(r"^step .* runs on portable_", plans[0], re.MULTILINE), plans[0]
+    assert not [complaint for plan in plans for complaint in complaints(plan)]
+    shared_bytes = re.findall(r"(\d+) bytes of shared memory", "".join(plans))
+    assert max(map(int, shared_bytes)) <= {80: 163, 89: 99, 100: 227, 120: 99}[arch] * 1024
+
+
 def test_no_kernel_has_a_load_that_may_pass_the_wait_for_its_predecessor():
     files = list((Path(__file__).parent.parent / "kernels").rglob("*.cuh"))
     assert files and not [path.name for path in files if re.search(r"\.nc\b|__ldg|__restrict__", path.read_text())]

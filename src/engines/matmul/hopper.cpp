@@ -95,7 +95,30 @@ Candidate candidate_of(const std::shared_ptr<const HopperProblem>& hopper, const
           .emit = [=] { return hopper_actions(*hopper, plan, partials); }};
 }
 
+Offer offer_tiles(const std::shared_ptr<const HopperProblem>& hopper) {
+  Offer result;
+  for (const PackedFactors& factors : hopper->packings) {
+    for (TileShape shape : kShapes) {
+      // Gathered rows cannot be multicast, and a pair of row tiles would pad each group twice as much.
+      if (factors.gathers && shape.sum_columns == kMaxChunks * kChunkColumns) shape.cluster = 1;
+      HopperPlan plan{&factors, shape, 0, {shape.rows, shape.sum_columns / static_cast<int>(factors.b.size())}};
+      if (!suits(shape, *hopper, factors) || !fit_buffers(*hopper, plan)) continue;
+      plan.widths = widths_of(factors, shape);
+      const double time = choose_partition(*hopper, plan);
+      plan.draws_tickets = draws_tickets(*hopper, plan);
+      result.candidates.push_back(candidate_of(hopper, plan, time));
+    }
+  }
+  return result;
+}
+
 Offer offer(const Step& step, const Target& target) {
+  return offer_on_tensor_cores(step, target, sizeof(HopperParams), offer_tiles);
+}
+
+}  // namespace
+
+Offer offer_on_tensor_cores(const Step& step, const Target& target, size_t params_bytes, TileOffer offer_tiles) {
   if (step.anchor<Matmul>() == nullptr) return {};
   std::optional<Problem> found = problem_of(step);
   if (!found || found->b.size() > 2 || found->b[0].dtype() != found->b.back().dtype()) {
@@ -114,28 +137,13 @@ Offer offer(const Step& step, const Target& target) {
                    treadle::name_of(problem.a.view.dtype), problem.b[0].view.name,
                    treadle::name_of(problem.b[0].view.dtype), treadle::name_of(problem.sum_dtype));
   }
-  if (sizeof(HopperParams) + problem.body.operands.size() * (problem.body.dims.size() + 1) * sizeof(int64_t) >
+  if (params_bytes + problem.body.operands.size() * (problem.body.dims.size() + 1) * sizeof(int64_t) >
       Arguments::kMaxBytes) {
     return decline("the epilogue's {} operands do not fit in the launch arguments", problem.body.operands.size());
   }
-
-  Offer result;
-  for (const PackedFactors& factors : hopper->packings) {
-    for (TileShape shape : kShapes) {
-      // Gathered rows cannot be multicast, and a pair of row tiles would pad each group twice as much.
-      if (factors.gathers && shape.sum_columns == kMaxChunks * kChunkColumns) shape.cluster = 1;
-      HopperPlan plan{&factors, shape, 0, {shape.rows, shape.sum_columns / static_cast<int>(factors.b.size())}};
-      if (!suits(shape, *hopper, factors) || !fit_buffers(*hopper, plan)) continue;
-      plan.widths = widths_of(factors, shape);
-      const double time = choose_partition(*hopper, plan);
-      plan.draws_tickets = draws_tickets(*hopper, plan);
-      result.candidates.push_back(candidate_of(hopper, plan, time));
-    }
-  }
-  return result;
+  return offer_tiles(hopper);
 }
 
-}  // namespace
 }  // namespace treadle::products
 
 namespace treadle {

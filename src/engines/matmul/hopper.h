@@ -29,7 +29,7 @@ struct HopperProblem {
         problem(std::move(problem)),
         target(std::move(target)),
         epilogue(this->problem),
-        packings(pack_factors(this->problem)),
+        packings(pack_factors(this->problem, this->target.is_hopper())),
         memory_bytes(memory_bytes_of(this->problem)) {}
   HopperProblem(const HopperProblem&) = delete;
 
@@ -40,6 +40,11 @@ struct HopperProblem {
   std::vector<PackedFactors> packings;
   double memory_bytes;
 };
+
+using TileOffer = Offer (*)(const std::shared_ptr<const HopperProblem>&);
+
+/// Declines what neither this kernel nor the portable one can do, and leaves the rest to `offer_tiles`.
+Offer offer_on_tensor_cores(const Step& step, const Target& target, size_t params_bytes, TileOffer offer_tiles);
 
 struct HopperPlan {
   const PackedFactors* factors;
