@@ -137,6 +137,7 @@ class CheckedGraph(treadle.pygraph):
         self.inputs = {}
         self.scalars = {}
         self.outputs = {}
+        self.pointed_to = []
 
     def input(self, array, name="", *, offset=0, is_bits=False, **declared):
         """A tensor with the array's dims, strides, type and values.
@@ -151,6 +152,16 @@ class CheckedGraph(treadle.pygraph):
         tensor.set_is_bool_array(array.dtype == bool and not is_bits)
         self.inputs[tensor] = layout, array
         return self._aligned(tensor, layout.start)
+
+    def pointers_to(self, arrays, offset=0):
+        """An int64 tensor with the address of a copy of each array, or null for None."""
+        addresses = np.zeros(len(arrays), np.int64)
+        for index, array in enumerate(arrays):
+            if array is not None:
+                layout = Layout(array.shape, strides_of(array), array.dtype, offset)
+                self.pointed_to.append(Buffer(self.device, layout, array))
+                addresses[index] = self.pointed_to[-1].address
+        return self.input(addresses)
 
     def scalar(self, value, dtype=np.float32, name="", rank=1):
         """A pass-by-value tensor."""

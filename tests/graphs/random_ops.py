@@ -397,6 +397,22 @@ def causal_conv1d(r, op):
     r.add(op, inputs, reference, method(r, op, activation=activation), compute=r.compute_type())
 
 
+@grows("stack_pointers")
+def stack_pointers(r, op):
+    entries = r.rng.standard_normal(r.shape(r.choice([1, 2, 3]), 1)).astype(r.choice([F32, BF16, E4M3]))
+    pointers = r.graph.pointers_to(entries, offset=r.choice([0, 0, 1]))
+    layout = [stride // entries.itemsize for stride in entries.strides]
+    r.add(
+        op,
+        [],
+        lambda: entries.astype(float),
+        lambda: r.graph.stack_pointers(pointers).set_dim(entries.shape).set_stride(layout),
+        compute=None,
+        error=0,
+        dtypes=[entries.dtype],
+    )
+
+
 @grows("MAXPOOL", "AVGPOOL_INCLUDE_PADDING", "AVGPOOL_EXCLUDE_PADDING")
 def pool(r, mode):
     x = r.pick(range(3, 6), least=1)

@@ -57,6 +57,27 @@ def test_rows_beyond_the_last_group_are_left_alone(device, slow, rng, sizes):
         assert np.all(result[0, sum(sizes) :].view(np.uint16) == 0xFFFF), name
 
 
+@pytest.mark.parametrize("offset", [0, 1])
+def test_weights_as_a_pointer_for_each_expert(device, rng, offset):
+    sizes = [40, 24, 56]
+    tokens, weights = small_integers(rng, (1, 120, 128)), column_major(small_integers(rng, (3, 128, 136)))
+    weights[1] = 0
+    g = device.graph()
+    stacked = g.stack_pointers(g.pointers_to([weights[0], None, weights[2]], offset))
+    stacked.set_dim(weights.shape).set_stride([128 * 136, 1, 128]).set_data_type(BF16)
+    out = g.moe_grouped_matmul(g.input(tokens), stacked, g.input(offsets_of(sizes)))
+    assert_equal(g.run(g.output(out, BF16), engine=HOPPER), grouped_product(tokens, weights, sizes))
+
+
+def test_tiled_scales_as_a_pointer_for_each_expert(device, rng):
+    scales = small_integers(rng, (2, 256, 8), E4M3)
+    tiles = scales.reshape(2, 2, 4, 32, 2, 4).transpose(0, 1, 4, 3, 2, 5).reshape(2, -1)
+    g = device.graph()
+    stacked = g.stack_pointers(g.pointers_to(tiles)).set_dim(scales.shape).set_stride([2048, 8, 1])
+    stacked.set_data_type(E4M3).set_reordering_type(treadle.tensor_reordering.F8_128x4)
+    assert_equal(g.run(g.output(g.identity(stacked), np.float32)), scales)
+
+
 def test_column_major_tokens_in_groups_that_start_anywhere(device, slow, rng):
     sizes = [3, 0, 50, 11]
     tokens, weights = column_major(small_integers(rng, (1, 64, 128))), column_major(small_integers(rng, (4, 128, 136)))

@@ -16,6 +16,7 @@
 #include "treadle/ops/positions.hpp"
 #include "treadle/ops/reduction.hpp"
 #include "treadle/ops/resample.hpp"
+#include "treadle/ops/stack_pointers.hpp"
 
 namespace treadle::graph {
 
@@ -43,6 +44,7 @@ using Operations = AllOf<
     PositionsOperations<Self>,
     ReductionOperations<Self>,
     ResampleOperations<Self>,
+    StackPointersOperations<Self>,
     NoOperations>;
 // clang-format on
 

@@ -16,6 +16,7 @@ from treadle._operations import pointwise as _pointwise
 from treadle._operations import positions as _positions
 from treadle._operations import reduction as _reduction
 from treadle._operations import resample as _resample
+from treadle._operations import stack_pointers as _stack_pointers
 
 
 class Operations(GraphBase):
@@ -120,3 +121,4 @@ class Operations(GraphBase):
     reduction = _reduction.reduction
     softmax = _reduction.softmax
     resample = _resample.resample
+    stack_pointers = _stack_pointers.stack_pointers
