@@ -7,6 +7,7 @@
 #include "treadle/ops/causal_conv1d.hpp"
 #include "treadle/ops/convolution.hpp"
 #include "treadle/ops/hadamard.hpp"
+#include "treadle/ops/linear_attention.hpp"
 #include "treadle/ops/matmul.hpp"
 #include "treadle/ops/moe_grouped_matmul.hpp"
 #include "treadle/ops/moe_mlp.hpp"
@@ -35,6 +36,7 @@ using Operations = AllOf<
     CausalConv1DOperations<Self>,
     ConvolutionOperations<Self>,
     HadamardOperations<Self>,
+    LinearAttentionOperations<Self>,
     MatmulOperations<Self>,
     MoeGroupedMatmulOperations<Self>,
     MoeMlpOperations<Self>,

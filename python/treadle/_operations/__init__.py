@@ -7,6 +7,7 @@ from treadle._operations import block_scale as _block_scale
 from treadle._operations import causal_conv1d as _causal_conv1d
 from treadle._operations import convolution as _convolution
 from treadle._operations import hadamard as _hadamard
+from treadle._operations import linear_attention as _linear_attention
 from treadle._operations import matmul as _matmul
 from treadle._operations import moe_grouped_matmul as _moe_grouped_matmul
 from treadle._operations import moe_mlp as _moe_mlp
@@ -42,6 +43,12 @@ class Operations(GraphBase):
     conv_dgrad = _convolution.conv_dgrad
     conv_wgrad = _convolution.conv_wgrad
     hadamard = _hadamard.hadamard
+    gdn = _linear_attention.gdn
+    gdn_bwd = _linear_attention.gdn_bwd
+    kda = _linear_attention.kda
+    kda_bwd = _linear_attention.kda_bwd
+    mamba2 = _linear_attention.mamba2
+    mamba2_bwd = _linear_attention.mamba2_bwd
     matmul = _matmul.matmul
     moe_grouped_matmul = _moe_grouped_matmul.moe_grouped_matmul
     moe_grouped_matmul_bwd = _moe_grouped_matmul.moe_grouped_matmul_bwd

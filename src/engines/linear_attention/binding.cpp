@@ -1,0 +1,56 @@
+#include "engines/linear_attention/binding.h"
+
+#include <algorithm>
+
+namespace treadle::linear {
+
+void fill(Binder& binder, device::Tokens& member, const std::optional<View>& view, int64_t state_heads, int alignment) {
+  if (!view) return;
+  member = {.token_stride = view->strides[0],
+            .head_stride = view->strides[1],
+            .feature_stride = view->strides[2],
+            .heads = static_cast<int>(view->dims[1]),
+            .features = static_cast<int>(view->dims[2]),
+            .sharers = kernels::Divisor::of(static_cast<int>(state_heads / view->dims[1]))};
+  binder.point(member.data, view->address(), std::max(alignment, element_alignment(view->dtype)));
+}
+
+void fill(Binder& binder, device::States& member, const std::optional<View>& view, int alignment) {
+  if (!view) return;
+  member = {nullptr, view->strides[0], view->strides[1], view->strides[2], view->strides[3]};
+  binder.point(member.data, view->address(), std::max(alignment, element_alignment(view->dtype)));
+}
+
+void fill(Binder& binder, device::Problem& member, const Recurrence& recurrence, int state_alignment) {
+  const auto& [count, tokens, offsets] = recurrence.sequences;
+  member.sequences = {.count = static_cast<int>(count),
+                      .tokens = static_cast<int>(tokens),
+                      .length = static_cast<int>(tokens / std::max<int64_t>(count, 1))};
+  if (offsets) {
+    member.sequences.stride = offsets->strides[0] * bits_of(offsets->dtype) / 32;
+    binder.point(member.sequences.offsets, offsets->address(), sizeof(int));
+  }
+  const int64_t heads = recurrence.heads;
+  member.heads = static_cast<int>(heads);
+  member.rows = static_cast<int>(recurrence.rows);
+  member.columns = static_cast<int>(recurrence.columns());
+  member.scale = recurrence.scale;
+  fill(binder, member.q, recurrence.q, heads);
+  fill(binder, member.k, recurrence.k, heads);
+  fill(binder, member.v, recurrence.v, heads);
+  fill(binder, member.log_decay, recurrence.log_decay, heads);
+  fill(binder, member.strength, recurrence.strength, heads);
+  fill(binder, member.initial_state, recurrence.initial_state, state_alignment);
+}
+
+std::string_view element_of(const std::optional<View>& view) {
+  return view ? kernel_type(view->dtype) : "linear::Absent";
+}
+
+double bytes_in(std::initializer_list<std::optional<View>> views) {
+  double bytes = 0;
+  for (const auto& view : views) bytes += view ? static_cast<double>(bytes_of(view->dtype, volume(view->dims))) : 0;
+  return bytes;
+}
+
+}  // namespace treadle::linear

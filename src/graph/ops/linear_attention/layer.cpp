@@ -1,0 +1,74 @@
+#include "graph/ops/linear_attention/layer.h"
+
+namespace treadle::linear {
+
+Value softplus(Value x) { return maximum(x, 0) + apply(Function::kLog1p, {exp(-abs(x))}); }
+
+Layer::Layer(Lowering& op, Roles roles)
+    : Sizes(op, roles),
+      op_(op),
+      builder_(op.builder()),
+      real_(op.compute_dtype()),
+      sequences_{sequences, volume(token_dims)} {
+  if (op.has("CU_SEQLENS")) sequences_.offsets = op.view("CU_SEQLENS");
+}
+
+Value Layer::tokens(std::string_view port) {
+  Dims dims(op_.dims(port).begin() + rank_of(token_dims) - 1, op_.dims(port).end());
+  dims[0] = sequences_.tokens;
+  dims.resize(3, 1);
+  return reshape(op_.raw(port), dims);
+}
+
+Value Layer::parameter(std::string_view port) {
+  return reshape(op_.in(port), {1, heads, volume(op_.dims(port)) / heads});
+}
+
+void Layer::out_tokens(std::string_view port, Value value) {
+  op_.out(port, reshape(cast(value, op_.tensor(port).dtype), op_.dims(port)));
+}
+
+void Layer::out_parameter(std::string_view port, Value shares) {
+  if (!op_.has(port)) return;
+  const AxisSet axes = axis_bit(0) | (op_.tensor(port).rank() == 1 ? axis_bit(2) : 0);
+  out_tokens(port, sum(masked(shares), axes));
+}
+
+Value Layer::masked(Value value) {
+  if (!sequences_.offsets) return value;
+  const auto offset = [&](int64_t index) { return builder_.load(sequences_.offsets->slice(0, index, 1)); };
+  const Value token = builder_.coordinate(value.dims(), 0);
+  return select(token >= offset(0) && token < offset(sequences), value, 0);
+}
+
+std::optional<View> Layer::state(std::string_view port) {
+  return op_.has(port) ? std::optional(op_.view(port)) : std::nullopt;
+}
+
+Recurrence Layer::recurrence(const Operands& x) {
+  return {.sequences = sequences_,
+          .heads = heads,
+          .rows = value_size,
+          .real = real_,
+          .k = builder_.stored(x.k),
+          .q = builder_.stored(x.q),
+          .v = builder_.stored(x.v),
+          .log_decay = builder_.stored(x.log_decay),
+          .strength = builder_.stored(x.strength),
+          .initial_state = state("INITIAL_STATE"),
+          .scale = x.scale,
+          .erases = x.erases,
+          .normalizes = x.normalizes,
+          .is_batch_invariant = op_.flag("batch_invariant")};
+}
+
+Value Layer::attend(const Operands& x, Dtype dtype) {
+  const auto anchor = std::make_shared<LinearAttention>();
+  static_cast<Recurrence&>(*anchor) = recurrence(x);
+  anchor->o = allocate_tokens(dtype, value_size);
+  if (op_.has("FINAL_STATE")) anchor->final_state = op_.destination("FINAL_STATE");
+  builder_.run(anchor);
+  return builder_.load(*anchor->o);
+}
+
+}  // namespace treadle::linear
