@@ -1,4 +1,5 @@
-// Evaluates the expressions that the JIT compiles into an attention kernel: Scalars, Score, Weight and ScoreGradient.
+// Evaluates the expressions that the JIT compiles into an attention kernel: Scalars, Score, Weight, ScoreGradient and
+// Mask.
 #pragma once
 
 #include "attention/problem.cuh"
@@ -22,6 +23,7 @@ struct WithFunctions {
   Operands<typename Config::Score> score;
   Operands<typename Config::Weight> weight;
   Operands<typename Config::ScoreGradient> score_gradient;
+  Operands<typename Config::Mask> mask;
 };
 
 enum class ScoreAccess {

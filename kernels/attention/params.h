@@ -30,6 +30,17 @@ struct Lengths {
   bool is_cumulative;
 };
 
+/// uint8 [batch, heads, blocks of queries, blocks of keys], each a BlockKind.
+struct BlockMap : Tokens {
+  int group;  ///< The query heads that share one of its heads.
+  int query_block, key_block;
+};
+
+/// int32 [batch, heads, queries, bounds].
+struct Intervals : Tokens {
+  int bounds;
+};
+
 struct Problem {
   Tokens q;
   KeyTokens k, v;
@@ -38,6 +49,8 @@ struct Problem {
   int batches, heads, features, value_features;
   Dropout dropout;
   Tokens sink;
+  BlockMap block_map;
+  Intervals intervals;
 };
 
 struct ForwardProblem : Problem {
@@ -52,6 +65,7 @@ struct BackwardProblem : Problem {
   Tokens o, d_o, stats;
   Tokens d_q, d_k, d_v, d_score, d_sink;
   float* score_gradient_amax;
+  Tokens d_stats;
 };
 
 struct RepackProblem {

@@ -20,7 +20,9 @@ struct alignas(8) RowSoftmax {
 };
 
 /// Adds the sink. Returns the factor that turns exp(score - max), with the old maximum, into a probability.
+template <bool kHasSoftmax = true>
 TREADLE_DEVICE float complete(const Problem& p, int head, RowSoftmax& softmax) {
+  if constexpr (!kHasSoftmax) return 1;
   float decay = 1;
   if (p.sink.data) {
     const float logit = sink_of(p, head);

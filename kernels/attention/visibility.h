@@ -10,6 +10,17 @@ inline constexpr int kMaxLength = 1 << 28;
 /// A block mask has one bit for each square of this many queries and keys.
 inline constexpr int kMaskBlock = 128;
 
+/// The sides of a block map's blocks are multiples of this.
+inline constexpr int kSmallestBlock = 64;
+
+enum class BlockKind : uint8_t {
+  kEmpty,    ///< Not computed.
+  kPartial,  ///< The mask function and the intervals apply.
+  kFull,     ///< They do not.
+};
+
+TREADLE_HOST_DEVICE constexpr BlockKind block_kind(int entry) { return BlockKind(min(entry, int(BlockKind::kFull))); }
+
 struct Range {
   int begin, end;
 

@@ -1,7 +1,7 @@
 """Runs a Problem through the graph API and compares it with the reference. All unused memory holds NaN."""
 
 import numpy as np
-from attention_problem import BF16, FP16, FP32, Data, assert_matches, reference
+from attention_problem import BF16, FP16, FP32, HSTU_SCALE, Data, assert_matches, reference
 
 import treadle
 from harness import strides_of
@@ -66,6 +66,7 @@ class Tensors:
         """Yields the outputs by name, as dense arrays."""
         tensors = [tensor for tensor, _, _ in self.outputs.values()]
         for _, arrays in self.g.run_every_plan(*tensors, engine=engine):
+            arrays = arrays if len(tensors) > 1 else [arrays]
             yield {name: self._dense(name, array) for name, array in zip(self.outputs, arrays, strict=True)}
 
     def _dense(self, name, array):
@@ -110,8 +111,19 @@ def options(g, p, data, backward=False):
             chosen[f"cu_seq_len_{side}"] = g.input(column(np.cumsum([0, *lengths])))
         else:
             chosen[f"seq_len_{side}"] = g.input(column(lengths))
+    if p.blocks:
+        chosen |= {"block_map": g.input(data.block_map), "query_block_size": p.blocks[0], "key_block_size": p.blocks[1]}
+    if p.mask_mod:
+        chosen["mask_mod"] = lambda graph, score: g.cmp_neq(
+            g.mod(g.gen_index(score, 2), g.scalar(3, rank=4)), g.input(data.key_colors)
+        )
+    if p.bounds:
+        chosen["key_intervals"] = g.input(data.intervals)
+    if p.hstu:
+        del chosen["use_alibi_mask"], chosen["sink_token"]
+        chosen["output_scale"] = HSTU_SCALE
     if p.dropout == "mask":
-        scales = [2, 0.5] if backward else [2]
+        scales = [2, 0.5] if backward and not p.hstu else [2]
         chosen["dropout"] = (g.input(data.kept.astype(p.dtype)), *(g.scalar(scale, rank=4) for scale in scales))
     elif p.dropout:
         chosen["dropout"] = (p.dropout, g.input(column([1234], np.int64)), g.input(column([56], np.int64)))
@@ -136,6 +148,9 @@ def declare_forward(device, p, data):
     rows = (*p.score_shape[:3], 1)
     if p.max_and_sum:
         chosen |= {"score_max": tensors.given_output("max", rows), "score_sum_exp": tensors.given_output("sum", rows)}
+    if p.hstu:
+        tensors.output("o", g.hstu_attention(q, k, v, **chosen), data.d_o.shape, p.out_dtype, p.q_lengths)
+        return tensors
     o, stats = g.sdpa(q, k, v, generate_stats=True, **chosen)
     tensors.output("o", o, data.d_o.shape, p.out_dtype, p.q_lengths)
     tensors.output("stats", stats, rows, FP32, p.q_lengths)
@@ -154,9 +169,13 @@ def declare_backward(device, p, data):
         chosen["score_mod_bprop"] = lambda graph, gradient: p.score_mod.bprop(g, gradient)
     if p.ragged:
         chosen["max_total_seq_len_q"] = int(p.q_lengths.sum())
-    q, o, d_o, stats = (tensors.input(array, p.q_lengths) for array in (data.q, data.o, data.d_o, data.stats))
+    if p.d_stats:
+        chosen["dStats"] = tensors.input(data.d_stats, p.q_lengths)
+    given = (data.q, data.d_o) if p.hstu else (data.q, data.o, data.d_o, data.stats)
+    q, *rest = (tensors.input(array, p.q_lengths) for array in given)
     k, v = (tensors.input(array, p.k_lengths) for array in (data.k, data.v))
-    d_q, d_k, d_v = g.sdpa_backward(q, k, v, o, d_o, stats, use_deterministic_algorithm=p.deterministic, **chosen)
+    backward = g.hstu_attention_backward if p.hstu else g.sdpa_backward
+    d_q, d_k, d_v = backward(q, k, v, *rest, use_deterministic_algorithm=p.deterministic, **chosen)
     tensors.output("d_q", d_q, data.q.shape, p.out_dtype, p.q_lengths)
     tensors.output("d_k", d_k, data.k.shape, p.out_dtype, p.k_lengths)
     tensors.output("d_v", d_v, data.v.shape, p.out_dtype, p.k_lengths)

@@ -8,6 +8,7 @@ import numpy as np
 
 BF16, FP16, FP32 = ml_dtypes.bfloat16, np.float16, np.float32
 E4M3, E5M2 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
+HSTU_SCALE = 1 / 32
 
 
 @dataclass
@@ -53,6 +54,15 @@ class Problem:
     score_mod: ScoreMod | None = None
     max_and_sum: bool = False
     deterministic: bool = False
+    blocks: tuple[int, int] | None = None
+    """The sides of a block map's blocks."""
+    map_shape: tuple[int, int] | None = None
+    """Its batch entries and heads."""
+    mask_mod: bool = False
+    bounds: int = 0
+    """Of each query's key intervals."""
+    hstu: bool = False
+    d_stats: bool = False
 
     def __post_init__(self):
         given = [lengths for lengths in (self.queries, self.keys) if isinstance(lengths, list)]
@@ -87,6 +97,15 @@ class Data:
             )
         if p.block_mask:
             self.blocks = rng.random((p.batch, p.heads, -(-p.max_q // 128), -(-p.max_k // 128))) < 0.5
+        if p.blocks:
+            counts = (-(-n // side) for n, side in zip(p.score_shape[2:], p.blocks, strict=True))
+            self.block_map = rng.choice(np.uint8([0, 0, 1, 2]), (*(p.map_shape or p.score_shape[:2]), *counts))
+        if p.mask_mod:
+            self.key_colors = rng.integers(0, 3, (p.batch, p.heads, 1, p.max_k), np.int32)
+        if p.bounds:  # They drift along the diagonal, so that there are blocks of each kind.
+            offsets = np.sort(rng.integers(-300, 300, (p.batch, p.heads, 1, p.bounds)), 3)
+            self.intervals = np.clip(offsets + np.arange(p.max_q)[:, None], 0, p.max_k).astype(np.int32)
+        self.d_stats = normal(FP32, *p.score_shape[:3], 1) if p.d_stats else 0
         self.kept = rng.random((p.batch, 1, p.max_q, p.max_k)) < 0.5 if p.dropout == "mask" else True
 
 
@@ -99,6 +118,15 @@ def visible(p, data):
         mask = mask & (j <= diagonal + p.right)
     if p.left is not None:
         mask = mask & (j > diagonal - p.left)
+    kinds = data.block_map[:, :, i // p.blocks[0], j // p.blocks[1]] if p.blocks else np.ones((1, 1, 1, 1))
+    kinds = np.repeat(kinds, p.heads // kinds.shape[1], 1)
+    in_partial = kinds == 1
+    if p.mask_mod:
+        in_partial = in_partial & (i % 3 != data.key_colors)
+    if p.bounds:
+        edges = np.concatenate([np.zeros_like(data.intervals[..., :1]), data.intervals], 3)[..., None]
+        in_partial = in_partial & ((edges[..., ::2, :] <= j) & (j < edges[..., 1::2, :])).any(3)
+    mask = mask & (in_partial | (kinds == 2))
     return mask & data.blocks[:, :, i // 128, j // 128] if p.block_mask else mask
 
 
@@ -134,13 +162,18 @@ def reference(p, data, dtype=np.float64, backward=False):
     divisor = np.where(total == 0, 1, total)
     probabilities = np.exp(scores - origin) / divisor
     weights = data.kept * compute(2 if p.dropout == "mask" else 1 / (1 - (p.dropout or 0)))
+    if p.hstu:
+        finite = np.maximum(scores, -80)
+        gates = np.where(np.isinf(scores), 0, 1 / (1 + np.exp(-finite)))
+        probabilities, weights = finite * gates, weights * compute(HSTU_SCALE)
     o = stored(stored(probabilities * weights) @ v)
     results = {"o": o, "stats": largest + np.log(divisor), "max": largest, "sum": total, "p": probabilities}
     if not backward:
         return results
 
-    delta = (data.o.astype(compute) * d_o).sum(3, keepdims=True)
-    d_scores = probabilities * (d_o @ v.swapaxes(2, 3) * weights - delta)
+    delta = (data.o.astype(compute) * d_o).sum(3, keepdims=True) - data.d_stats
+    d_weights = d_o @ v.swapaxes(2, 3) * weights
+    d_scores = (gates + probabilities * (1 - gates)) * d_weights if p.hstu else probabilities * (d_weights - delta)
     d_products = stored(d_scores * (p.score_mod.slope(products, i, j) if p.score_mod else 1)) * compute(p.scale)
     results["d_products"] = d_products
     results["d_q"] = stored(d_products @ k)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import references as ref
-from number_formats import BF16, E4M3, E8M0, F16, F32, I32, epsilon
+from number_formats import BF16, E4M3, E8M0, F16, F32, I32, U8, epsilon
 from random_graph import require
 from random_ops import grows, method
 
@@ -61,6 +61,50 @@ def attention(r, op):
 
     floor = rounding_of(q.dtype) * reference(q.exact, k.exact, np.abs(v.exact)) + 1e-5
     r.add(op, [q, k, v], reference, build, floor=floor, dtypes=[r.choice([BF16 if "fp8" in op else q.dtype, F32])])
+
+
+@grows("hstu_attention", "hstu_attention_backward")
+def hstu(r, op):
+    q, k, v, _, _ = attention_inputs(r, op)
+    require(not q.slack.any())
+    scale, causal = 1 / q.shape[3], r.chance(0.5)
+    settings = {"attn_scale": scale, "output_scale": 0.25, "diagonal_band_right_bound": 0 if causal else None}
+    is_forward = op == "hstu_attention"
+    shape = (*q.shape[:3], v.shape[3])
+    do = r.fresh(shape, q.dtype, r.rng.standard_normal(shape) / 8)
+    inputs, chosen = ([q, k, v], slice(1)) if is_forward else ([q, k, v, do], slice(1, 4))
+
+    def results(q, k, v, do=do.exact, size=lambda x: x):
+        return [0.25 * result for result in ref.hstu(q, k, v, do, scale, causal, size)[chosen]]
+
+    def build(*x, **compute):
+        outputs = getattr(r.graph, op)(*x, **settings, **compute)
+        if is_forward:
+            return outputs.set_dim(shape)
+        return [output.set_dim(value.shape) for output, value in zip(outputs, inputs, strict=False)]
+
+    floors = [2 * rounding_of(q.dtype) * size + 1e-5 for size in results(q.exact, k.exact, v.exact, size=np.abs)]
+    r.add(op, inputs, results, build, floor=floors, dtypes=[r.choice([q.dtype, F32])] * 3)
+
+
+@grows("block_map_of_lists")
+def block_map_of_lists(r, op):
+    rows, width = r.shape(3), r.extent()
+    require(np.prod(rows) * width < 20000)
+    indices = r.rng.integers(-1, width + 2, (*rows, r.extent()))
+    counts = r.rng.integers(-1, indices.shape[3] + 2, (*rows, 1))
+    inputs = [r.fresh(values.shape, I32, values) for values in (indices, counts)]
+    r.add(op, inputs, ref.listed_blocks(width), method(r, op, key_blocks=width), compute=None, error=0, dtypes=[U8])
+
+
+@grows("block_map_of_intervals")
+def block_map_of_intervals(r, op):
+    keys, shape = r.extent() * 3, (r.choice([1, 2]), r.choice([1, 3]), r.extent(), r.choice([1, 3, 5]))
+    bounds = np.sort(r.rng.integers(0, keys + 1, (*shape[:2], 1, shape[3])) + r.rng.integers(0, 2, shape), 3)
+    build = method(r, op, keys=keys, query_block_size=64, key_block_size=128)
+    r.add(
+        op, [r.fresh(shape, I32, bounds)], ref.covered_blocks(keys, 64, 128), build, compute=None, error=0, dtypes=[U8]
+    )
 
 
 @grows("sdpa_backward", "sdpa_fp8_backward", "sdpa_mxfp8_backward")

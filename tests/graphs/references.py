@@ -273,6 +273,35 @@ def attention_backward(weights, q, k, v, o, do, scale):
     return scores @ k, sum_to(scores.swapaxes(2, 3) @ q, k.shape), sum_to(weights.swapaxes(2, 3) @ do, v.shape)
 
 
+def hstu(q, k, v, do, scale, causal, size):
+    """O and the three gradients, with `size` applied to the factors of each product after the first."""
+    scores = np.maximum(attention_scores(q, k, scale, causal), -500)
+    weights = size(scores * sigmoid(scores))
+    slopes = scale * size(swish_backward(1, scores)) * (size(do) @ size(v).swapaxes(2, 3))
+    d_k, d_v = slopes.swapaxes(2, 3) @ size(q), weights.swapaxes(2, 3) @ size(do)
+    return weights @ size(v), slopes @ size(k), sum_to(d_k, k.shape), sum_to(d_v, v.shape)
+
+
+def listed_blocks(width):
+    def reference(indices, counts):
+        live = np.where(np.arange(indices.shape[3]) < counts, indices, -1)
+        return (live[..., None] == np.arange(width)).any(3)
+
+    return reference
+
+
+def covered_blocks(keys, rows, columns):
+    def reference(bounds):
+        kept = (np.arange(keys)[:, None] < bounds[:, :, :, None]).sum(4) % 2
+        kinds = np.zeros((*kept.shape[:2], -(-kept.shape[2] // rows), -(-keys // columns)))
+        for b, h, i, j in np.ndindex(kinds.shape):
+            block = kept[b, h, i * rows : (i + 1) * rows, j * columns : (j + 1) * columns]
+            kinds[b, h, i, j] = int(block.any()) + int(block.all())
+        return kinds
+
+    return reference
+
+
 def expert_layer(x, up, down, ids, shares, dy, bound=False):
     """Y, and the gradients of X, both weights and the shares. With `bound`, the gate is open whatever its sign."""
     gate, value = np.split(np.einsum("td,tknd->tkn", x, up[ids]), 2, 2)

@@ -95,6 +95,32 @@ class SDPA_attributes : public Attributes<SDPA_attributes> {
                        score_mod);
     return *this;
   }
+  TREADLE_LAZY SDPA_attributes& set_mask_mod(const TensorFunction& mask_mod) {
+    node_.set_callback({"MASK_MOD",
+                        "MASK_MOD_ARGUMENT",
+                        "attention_score",
+                        "SCORE",
+                        {"Q", "K", "V", "BIAS", "PAGE_TABLE_K", "PAGE_TABLE_V", "max_seq_len_kv"},
+                        {}},
+                       mask_mod);
+    return *this;
+  }
+  SDPA_attributes& set_block_map(const TensorPtr& block_map) {
+    node_.set_input("BLOCK_MAP", block_map);
+    return *this;
+  }
+  SDPA_attributes& set_query_block_size(int64_t query_block_size) {
+    node_.set_integer("query_block_size", query_block_size);
+    return *this;
+  }
+  SDPA_attributes& set_key_block_size(int64_t key_block_size) {
+    node_.set_integer("key_block_size", key_block_size);
+    return *this;
+  }
+  SDPA_attributes& set_key_intervals(const TensorPtr& key_intervals) {
+    node_.set_input("KEY_INTERVALS", key_intervals);
+    return *this;
+  }
   SDPA_attributes& set_sink_token(const TensorPtr& sink_token) {
     node_.set_input("SINK_TOKEN", sink_token);
     return *this;
@@ -245,6 +271,32 @@ class SDPA_backward_attributes : public Attributes<SDPA_backward_attributes> {
                        score_mod);
     return *this;
   }
+  TREADLE_LAZY SDPA_backward_attributes& set_mask_mod(const TensorFunction& mask_mod) {
+    node_.set_callback({"MASK_MOD",
+                        "MASK_MOD_ARGUMENT",
+                        "attention_score",
+                        "SCORE",
+                        {"Q", "K", "V", "BIAS", "PAGE_TABLE_K", "PAGE_TABLE_V", "max_seq_len_kv"},
+                        {}},
+                       mask_mod);
+    return *this;
+  }
+  SDPA_backward_attributes& set_block_map(const TensorPtr& block_map) {
+    node_.set_input("BLOCK_MAP", block_map);
+    return *this;
+  }
+  SDPA_backward_attributes& set_query_block_size(int64_t query_block_size) {
+    node_.set_integer("query_block_size", query_block_size);
+    return *this;
+  }
+  SDPA_backward_attributes& set_key_block_size(int64_t key_block_size) {
+    node_.set_integer("key_block_size", key_block_size);
+    return *this;
+  }
+  SDPA_backward_attributes& set_key_intervals(const TensorPtr& key_intervals) {
+    node_.set_input("KEY_INTERVALS", key_intervals);
+    return *this;
+  }
   SDPA_backward_attributes& set_sink_token(const TensorPtr& sink_token) {
     node_.set_input("SINK_TOKEN", sink_token);
     return *this;
@@ -276,6 +328,10 @@ class SDPA_backward_attributes : public Attributes<SDPA_backward_attributes> {
   }
   SDPA_backward_attributes& set_dsink_token(const TensorPtr& dsink_token) {
     node_.set_output("DSINK_TOKEN", dsink_token);
+    return *this;
+  }
+  SDPA_backward_attributes& set_dstats(const TensorPtr& d_stats) {
+    node_.set_input("dStats", d_stats);
     return *this;
   }
 };
@@ -371,6 +427,32 @@ class SDPA_fp8_backward_attributes : public Attributes<SDPA_fp8_backward_attribu
                        score_mod);
     return *this;
   }
+  TREADLE_LAZY SDPA_fp8_backward_attributes& set_mask_mod(const TensorFunction& mask_mod) {
+    node_.set_callback({"MASK_MOD",
+                        "MASK_MOD_ARGUMENT",
+                        "attention_score",
+                        "SCORE",
+                        {"Q", "K", "V", "BIAS", "PAGE_TABLE_K", "PAGE_TABLE_V", "max_seq_len_kv"},
+                        {}},
+                       mask_mod);
+    return *this;
+  }
+  SDPA_fp8_backward_attributes& set_block_map(const TensorPtr& block_map) {
+    node_.set_input("BLOCK_MAP", block_map);
+    return *this;
+  }
+  SDPA_fp8_backward_attributes& set_query_block_size(int64_t query_block_size) {
+    node_.set_integer("query_block_size", query_block_size);
+    return *this;
+  }
+  SDPA_fp8_backward_attributes& set_key_block_size(int64_t key_block_size) {
+    node_.set_integer("key_block_size", key_block_size);
+    return *this;
+  }
+  SDPA_fp8_backward_attributes& set_key_intervals(const TensorPtr& key_intervals) {
+    node_.set_input("KEY_INTERVALS", key_intervals);
+    return *this;
+  }
   SDPA_fp8_backward_attributes& set_sink_token(const TensorPtr& sink_token) {
     node_.set_input("SINK_TOKEN", sink_token);
     return *this;
@@ -402,6 +484,326 @@ class SDPA_fp8_backward_attributes : public Attributes<SDPA_fp8_backward_attribu
   }
   SDPA_fp8_backward_attributes& set_dsink_token(const TensorPtr& dsink_token) {
     node_.set_output("DSINK_TOKEN", dsink_token);
+    return *this;
+  }
+  SDPA_fp8_backward_attributes& set_dstats(const TensorPtr& d_stats) {
+    node_.set_input("dStats", d_stats);
+    return *this;
+  }
+};
+
+class Block_map_of_lists_attributes : public Attributes<Block_map_of_lists_attributes> {
+ public:
+  Block_map_of_lists_attributes& set_counts(const TensorPtr& counts) {
+    node_.set_input("COUNTS", counts);
+    return *this;
+  }
+  Block_map_of_lists_attributes& set_full_indices(const TensorPtr& full_indices) {
+    node_.set_input("FULL_INDICES", full_indices);
+    return *this;
+  }
+  Block_map_of_lists_attributes& set_full_counts(const TensorPtr& full_counts) {
+    node_.set_input("FULL_COUNTS", full_counts);
+    return *this;
+  }
+  Block_map_of_lists_attributes& set_key_blocks(int64_t key_blocks) {
+    node_.set_integer("key_blocks", key_blocks);
+    return *this;
+  }
+};
+
+class Block_map_of_intervals_attributes : public Attributes<Block_map_of_intervals_attributes> {
+ public:
+  Block_map_of_intervals_attributes& set_keys(int64_t keys) {
+    node_.set_integer("keys", keys);
+    return *this;
+  }
+  Block_map_of_intervals_attributes& set_query_block_size(int64_t query_block_size) {
+    node_.set_integer("query_block_size", query_block_size);
+    return *this;
+  }
+  Block_map_of_intervals_attributes& set_key_block_size(int64_t key_block_size) {
+    node_.set_integer("key_block_size", key_block_size);
+    return *this;
+  }
+};
+
+class HSTU_attributes : public Attributes<HSTU_attributes> {
+ public:
+  HSTU_attributes& set_attn_scale(const TensorPtr& attn_scale) {
+    node_.set_input("ATTN_SCALE", attn_scale);
+    return *this;
+  }
+  HSTU_attributes& set_attn_scale(float attn_scale) {
+    node_.set_input("ATTN_SCALE", attn_scale);
+    return *this;
+  }
+  HSTU_attributes& set_bias(const TensorPtr& bias) {
+    node_.set_input("BIAS", bias);
+    return *this;
+  }
+  HSTU_attributes& set_alibi_mask(bool alibi_mask) {
+    node_.set_integer("alibi_mask", alibi_mask);
+    return *this;
+  }
+  HSTU_attributes& set_padding_mask(bool padding_mask) {
+    node_.set_integer("padding_mask", padding_mask);
+    return *this;
+  }
+  HSTU_attributes& set_seq_len_q(const TensorPtr& seq_len_q) {
+    node_.set_input("SEQ_LEN_Q", seq_len_q);
+    return *this;
+  }
+  HSTU_attributes& set_seq_len_kv(const TensorPtr& seq_len_kv) {
+    node_.set_input("SEQ_LEN_KV", seq_len_kv);
+    return *this;
+  }
+  HSTU_attributes& set_cu_seq_len_q(const TensorPtr& cu_seq_len_q) {
+    node_.set_input("CU_SEQ_LEN_Q", cu_seq_len_q);
+    return *this;
+  }
+  HSTU_attributes& set_cu_seq_len_kv(const TensorPtr& cu_seq_len_kv) {
+    node_.set_input("CU_SEQ_LEN_KV", cu_seq_len_kv);
+    return *this;
+  }
+  HSTU_attributes& set_max_total_seq_len_q(int64_t max_total_seq_len_q) {
+    node_.set_integer("max_total_seq_len_q", max_total_seq_len_q);
+    return *this;
+  }
+  HSTU_attributes& set_max_total_seq_len_kv(int64_t max_total_seq_len_kv) {
+    node_.set_integer("max_total_seq_len_kv", max_total_seq_len_kv);
+    return *this;
+  }
+  HSTU_attributes& set_diagonal_alignment(DiagonalAlignment_t diagonal_alignment) {
+    node_.set_integer("diagonal_alignment", diagonal_alignment);
+    return *this;
+  }
+  HSTU_attributes& set_diagonal_band_left_bound(int64_t left_bound) {
+    node_.set_integer("left_bound", left_bound);
+    return *this;
+  }
+  HSTU_attributes& set_sliding_window_length(int64_t left_bound) {
+    node_.set_integer("left_bound", left_bound);
+    return *this;
+  }
+  HSTU_attributes& set_diagonal_band_right_bound(int64_t right_bound) {
+    node_.set_integer("right_bound", right_bound);
+    return *this;
+  }
+  HSTU_attributes& set_causal_mask(bool value) {
+    if (value) set_diagonal_alignment(DiagonalAlignment_t::TOP_LEFT).set_diagonal_band_right_bound(0);
+    return *this;
+  }
+  HSTU_attributes& set_causal_mask_bottom_right(bool value) {
+    if (value) set_diagonal_alignment(DiagonalAlignment_t::BOTTOM_RIGHT).set_diagonal_band_right_bound(0);
+    return *this;
+  }
+  HSTU_attributes& set_dropout(double dropout_probability, const TensorPtr& seed, const TensorPtr& offset) {
+    node_.set_real("dropout_probability", dropout_probability);
+    node_.set_input("SEED", seed);
+    node_.set_input("OFFSET", offset);
+    return *this;
+  }
+  HSTU_attributes& set_rng_dump(const TensorPtr& rng_dump) {
+    node_.set_output("RNG_DUMP", rng_dump);
+    return *this;
+  }
+  TREADLE_LAZY HSTU_attributes& set_score_mod(const TensorFunction& score_mod) {
+    node_.set_callback({"SCORE_MOD",
+                        "SCORE_MOD_ARGUMENT",
+                        "attention_score",
+                        "SCORE",
+                        {"Q", "K", "V", "BIAS", "PAGE_TABLE_K", "PAGE_TABLE_V", "max_seq_len_kv"},
+                        {}},
+                       score_mod);
+    return *this;
+  }
+  TREADLE_LAZY HSTU_attributes& set_mask_mod(const TensorFunction& mask_mod) {
+    node_.set_callback({"MASK_MOD",
+                        "MASK_MOD_ARGUMENT",
+                        "attention_score",
+                        "SCORE",
+                        {"Q", "K", "V", "BIAS", "PAGE_TABLE_K", "PAGE_TABLE_V", "max_seq_len_kv"},
+                        {}},
+                       mask_mod);
+    return *this;
+  }
+  HSTU_attributes& set_block_map(const TensorPtr& block_map) {
+    node_.set_input("BLOCK_MAP", block_map);
+    return *this;
+  }
+  HSTU_attributes& set_query_block_size(int64_t query_block_size) {
+    node_.set_integer("query_block_size", query_block_size);
+    return *this;
+  }
+  HSTU_attributes& set_key_block_size(int64_t key_block_size) {
+    node_.set_integer("key_block_size", key_block_size);
+    return *this;
+  }
+  HSTU_attributes& set_key_intervals(const TensorPtr& key_intervals) {
+    node_.set_input("KEY_INTERVALS", key_intervals);
+    return *this;
+  }
+  HSTU_attributes& set_sink_token(const TensorPtr& sink_token) {
+    node_.set_input("SINK_TOKEN", sink_token);
+    return *this;
+  }
+  HSTU_attributes& set_output_scale(const TensorPtr& output_scale) {
+    node_.set_input("OUTPUT_SCALE", output_scale);
+    return *this;
+  }
+  HSTU_attributes& set_output_scale(float output_scale) {
+    node_.set_input("OUTPUT_SCALE", output_scale);
+    return *this;
+  }
+  HSTU_attributes& set_paged_attention_k_table(const TensorPtr& page_table_k) {
+    node_.set_input("PAGE_TABLE_K", page_table_k);
+    return *this;
+  }
+  HSTU_attributes& set_paged_attention_v_table(const TensorPtr& page_table_v) {
+    node_.set_input("PAGE_TABLE_V", page_table_v);
+    return *this;
+  }
+  HSTU_attributes& set_paged_attention_max_seq_len_kv(int64_t max_seq_len_kv) {
+    node_.set_integer("max_seq_len_kv", max_seq_len_kv);
+    return *this;
+  }
+};
+
+class HSTU_backward_attributes : public Attributes<HSTU_backward_attributes> {
+ public:
+  HSTU_backward_attributes& set_attn_scale(const TensorPtr& attn_scale) {
+    node_.set_input("ATTN_SCALE", attn_scale);
+    return *this;
+  }
+  HSTU_backward_attributes& set_attn_scale(float attn_scale) {
+    node_.set_input("ATTN_SCALE", attn_scale);
+    return *this;
+  }
+  HSTU_backward_attributes& set_bias(const TensorPtr& bias) {
+    node_.set_input("BIAS", bias);
+    return *this;
+  }
+  HSTU_backward_attributes& set_alibi_mask(bool alibi_mask) {
+    node_.set_integer("alibi_mask", alibi_mask);
+    return *this;
+  }
+  HSTU_backward_attributes& set_padding_mask(bool padding_mask) {
+    node_.set_integer("padding_mask", padding_mask);
+    return *this;
+  }
+  HSTU_backward_attributes& set_seq_len_q(const TensorPtr& seq_len_q) {
+    node_.set_input("SEQ_LEN_Q", seq_len_q);
+    return *this;
+  }
+  HSTU_backward_attributes& set_seq_len_kv(const TensorPtr& seq_len_kv) {
+    node_.set_input("SEQ_LEN_KV", seq_len_kv);
+    return *this;
+  }
+  HSTU_backward_attributes& set_cu_seq_len_q(const TensorPtr& cu_seq_len_q) {
+    node_.set_input("CU_SEQ_LEN_Q", cu_seq_len_q);
+    return *this;
+  }
+  HSTU_backward_attributes& set_cu_seq_len_kv(const TensorPtr& cu_seq_len_kv) {
+    node_.set_input("CU_SEQ_LEN_KV", cu_seq_len_kv);
+    return *this;
+  }
+  HSTU_backward_attributes& set_max_total_seq_len_q(int64_t max_total_seq_len_q) {
+    node_.set_integer("max_total_seq_len_q", max_total_seq_len_q);
+    return *this;
+  }
+  HSTU_backward_attributes& set_max_total_seq_len_kv(int64_t max_total_seq_len_kv) {
+    node_.set_integer("max_total_seq_len_kv", max_total_seq_len_kv);
+    return *this;
+  }
+  HSTU_backward_attributes& set_diagonal_alignment(DiagonalAlignment_t diagonal_alignment) {
+    node_.set_integer("diagonal_alignment", diagonal_alignment);
+    return *this;
+  }
+  HSTU_backward_attributes& set_diagonal_band_left_bound(int64_t left_bound) {
+    node_.set_integer("left_bound", left_bound);
+    return *this;
+  }
+  HSTU_backward_attributes& set_sliding_window_length(int64_t left_bound) {
+    node_.set_integer("left_bound", left_bound);
+    return *this;
+  }
+  HSTU_backward_attributes& set_diagonal_band_right_bound(int64_t right_bound) {
+    node_.set_integer("right_bound", right_bound);
+    return *this;
+  }
+  HSTU_backward_attributes& set_causal_mask(bool value) {
+    if (value) set_diagonal_alignment(DiagonalAlignment_t::TOP_LEFT).set_diagonal_band_right_bound(0);
+    return *this;
+  }
+  HSTU_backward_attributes& set_causal_mask_bottom_right(bool value) {
+    if (value) set_diagonal_alignment(DiagonalAlignment_t::BOTTOM_RIGHT).set_diagonal_band_right_bound(0);
+    return *this;
+  }
+  HSTU_backward_attributes& set_dropout(double dropout_probability, const TensorPtr& seed, const TensorPtr& offset) {
+    node_.set_real("dropout_probability", dropout_probability);
+    node_.set_input("SEED", seed);
+    node_.set_input("OFFSET", offset);
+    return *this;
+  }
+  HSTU_backward_attributes& set_rng_dump(const TensorPtr& rng_dump) {
+    node_.set_output("RNG_DUMP", rng_dump);
+    return *this;
+  }
+  TREADLE_LAZY HSTU_backward_attributes& set_score_mod(const TensorFunction& score_mod) {
+    node_.set_callback({"SCORE_MOD",
+                        "SCORE_MOD_ARGUMENT",
+                        "attention_score",
+                        "SCORE",
+                        {"Q", "K", "V", "BIAS", "PAGE_TABLE_K", "PAGE_TABLE_V", "max_seq_len_kv"},
+                        {}},
+                       score_mod);
+    return *this;
+  }
+  TREADLE_LAZY HSTU_backward_attributes& set_mask_mod(const TensorFunction& mask_mod) {
+    node_.set_callback({"MASK_MOD",
+                        "MASK_MOD_ARGUMENT",
+                        "attention_score",
+                        "SCORE",
+                        {"Q", "K", "V", "BIAS", "PAGE_TABLE_K", "PAGE_TABLE_V", "max_seq_len_kv"},
+                        {}},
+                       mask_mod);
+    return *this;
+  }
+  HSTU_backward_attributes& set_block_map(const TensorPtr& block_map) {
+    node_.set_input("BLOCK_MAP", block_map);
+    return *this;
+  }
+  HSTU_backward_attributes& set_query_block_size(int64_t query_block_size) {
+    node_.set_integer("query_block_size", query_block_size);
+    return *this;
+  }
+  HSTU_backward_attributes& set_key_block_size(int64_t key_block_size) {
+    node_.set_integer("key_block_size", key_block_size);
+    return *this;
+  }
+  HSTU_backward_attributes& set_key_intervals(const TensorPtr& key_intervals) {
+    node_.set_input("KEY_INTERVALS", key_intervals);
+    return *this;
+  }
+  HSTU_backward_attributes& set_sink_token(const TensorPtr& sink_token) {
+    node_.set_input("SINK_TOKEN", sink_token);
+    return *this;
+  }
+  HSTU_backward_attributes& set_output_scale(const TensorPtr& output_scale) {
+    node_.set_input("OUTPUT_SCALE", output_scale);
+    return *this;
+  }
+  HSTU_backward_attributes& set_output_scale(float output_scale) {
+    node_.set_input("OUTPUT_SCALE", output_scale);
+    return *this;
+  }
+  HSTU_backward_attributes& set_dbias(const TensorPtr& d_bias) {
+    node_.set_output("dBias", d_bias);
+    return *this;
+  }
+  HSTU_backward_attributes& set_deterministic_algorithm(bool deterministic) {
+    node_.set_integer("deterministic", deterministic);
     return *this;
   }
 };
@@ -556,6 +958,41 @@ class AttentionOperations {
     return static_cast<Self*>(this)->add_node(
         "sdpa_mxfp8_backward", attributes.record(),
         {{"dQ", 0}, {"dK", 1}, {"dV", 2}, {"Amax_dQ", 3}, {"Amax_dK", 4}, {"Amax_dV", 5}});
+  }
+
+  /// A block_map for sdpa, from the blocks of keys that each block of queries lists: indices [B, H, query blocks, n]
+  /// are the partial ones and full_indices the full ones. An index that is out of range or past its row's count is
+  /// ignored. See docs/sparse_attention.md. Returns MAP.
+  TensorPtr block_map_of_lists(const TensorPtr& indices, Block_map_of_lists_attributes attributes) {
+    attributes.record().set_input("INDICES", indices);
+    return static_cast<Self*>(this)->add_node("block_map_of_lists", attributes.record(), {{"MAP", 0}})[0];
+  }
+
+  /// The block_map that sdpa derives from key_intervals over so many keys, for a mask that serves many calls. See
+  /// docs/sparse_attention.md. Returns MAP.
+  TensorPtr block_map_of_intervals(const TensorPtr& key_intervals, Block_map_of_intervals_attributes attributes) {
+    attributes.record().set_input("KEY_INTERVALS", key_intervals);
+    return static_cast<Self*>(this)->add_node("block_map_of_intervals", attributes.record(), {{"MAP", 0}})[0];
+  }
+
+  /// output_scale * silu(attn_scale * Q * K^T + bias) * V over the keys that each query sees, with the tensors and
+  /// masks of sdpa. See docs/hstu.md. Returns O.
+  TensorPtr hstu_attention(const TensorPtr& q, const TensorPtr& k, const TensorPtr& v, HSTU_attributes attributes) {
+    attributes.record().set_input("Q", q);
+    attributes.record().set_input("K", k);
+    attributes.record().set_input("V", v);
+    return static_cast<Self*>(this)->add_node("hstu_attention", attributes.record(), {{"O", 0}})[0];
+  }
+
+  /// The gradients of hstu_attention, from its inputs and the same options. See docs/hstu.md. Returns dQ, dK, dV.
+  std::array<TensorPtr, 3> hstu_attention_backward(const TensorPtr& q, const TensorPtr& k, const TensorPtr& v,
+                                                   const TensorPtr& d_o, HSTU_backward_attributes attributes) {
+    attributes.record().set_input("Q", q);
+    attributes.record().set_input("K", k);
+    attributes.record().set_input("V", v);
+    attributes.record().set_input("dO", d_o);
+    return static_cast<Self*>(this)->add_node("hstu_attention_backward", attributes.record(),
+                                              {{"dQ", 0}, {"dK", 1}, {"dV", 2}});
   }
 };
 

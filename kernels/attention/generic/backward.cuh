@@ -25,11 +25,12 @@ struct Backward {
   struct Queries {
     TokenBlock<typename Config::Q, Tokens> q;
     TokenBlock<typename Config::DO, Tokens> d_o;
-    float stats[kSide];   ///< +inf where there is no key, so that every probability is 0.
-    float deltas[kSide];  ///< dO . O
+    float stats[kSide] = {};   ///< +inf where there is no key, so that every probability is 0.
+    float deltas[kSide] = {};  ///< dO . O, less the gradient of Stats.
 
     TREADLE_DEVICE Queries(const BackwardProblem& p, int batch, int head, int first, int length)
         : q{p.q, batch, head, first, length, p.features}, d_o{p.d_o, batch, head, first, length, p.value_features} {
+      if constexpr (!Config::kHasSoftmax) return;
       const TokenBlock<typename Config::O, Tokens> o{p.o, batch, head, first, length, p.value_features};
       const TokenBlock<float, Tokens> given{p.stats, batch, head, first, length, 1};
 #pragma unroll
@@ -43,6 +44,8 @@ struct Backward {
             delta += o(token, feature) * d_o(token, feature);
         }
         deltas[row] = sum_across(delta);
+        if (p.d_stats.data && value != -float_infinity())
+          deltas[row] -= TokenBlock<float, Tokens>{p.d_stats, batch, head, first, length, 1}(token, 0);
       }
     }
   };
@@ -58,8 +61,10 @@ struct Backward {
 
     const Products products;
     Square sums[kSliceTiles] = {};
-    for (int key = keys.begin; key < keys.end; key += kTile)
-      add_tile(params, scalars, products, queries, {part.batch, part.head, first, key, visible}, part, sums);
+    for (int key = keys.begin / kTile * kTile; key < keys.end; key += kTile) {
+      const ScorePoints points{part.batch, part.head, first, key, visible};
+      if (points.kind(p) != BlockKind::kEmpty) add_tile(params, scalars, products, queries, points, part, sums);
+    }
     part.store<typename Config::Result>(p.d_q, visible.queries, stored_rows(p.d_q, p.queries, visible.queries), sums,
                                         [&](int, float sum) { return sum * scalars.score_scale; });
 
@@ -87,9 +92,10 @@ struct Backward {
     const Products products;
     Square sums[kSliceTiles] = {};
     for (int head = part.head * group; head < (part.head + 1) * group; ++head) {
-      for (int query = seeing.begin; query < seeing.end; query += kTile) {
-        add_tile(params, scalars, products, Queries(p, part.batch, head, query, visible.queries),
-                 {part.batch, head, query, key, visible}, part, sums);
+      for (int query = seeing.begin / kTile * kTile; query < seeing.end; query += kTile) {
+        const ScorePoints points{part.batch, head, query, key, visible};
+        if (points.kind(p) == BlockKind::kEmpty) continue;
+        add_tile(params, scalars, products, Queries(p, part.batch, head, query, visible.queries), points, part, sums);
       }
     }
     const Tokens& result = kIsKey ? p.d_k : p.d_v;
@@ -107,16 +113,19 @@ struct Backward {
     const TokenBlock<typename Config::V, KeyTokens> v{p.v, k.batch, k.head, k.first, keys, p.value_features};
     const Square scaled = apply<function::Mul>(products.dots(queries.q, k), splat(scalars.score_scale));
     const Square scores = scores_of<Config>(params, points, scaled);
-    const Square probabilities =
-        make_vec<Square::kCount>([&](int i) { return ptx::exp(scores[i] - queries.stats[i / kSide]); });
+    const Square probabilities = make_vec<Square::kCount>([&](int i) {
+      return Config::kHasSoftmax ? ptx::exp(scores[i] - queries.stats[i / kSide]) : silu(scores[i]).value;
+    });
     const Square weights = weights_of<Config>(params, scalars, points);
     if constexpr (kGradient == Gradient::kValue) {
       products.add_weighted(sums, apply<function::Mul>(probabilities, weights), true, queries.d_o, part.first_feature);
     } else {
+      const Square slopes = make_vec<Square::kCount>(
+          [&](int i) { return Config::kHasSoftmax ? probabilities[i] : silu(scores[i]).slope; });
       Square gradients = products.dots(queries.d_o, v);
 #pragma unroll
       for (int i = 0; i < Square::kCount; ++i) {
-        gradients[i] = probabilities[i] * (gradients[i] * weights[i] - queries.deltas[i / kSide]);
+        gradients[i] = slopes[i] * (gradients[i] * weights[i] - queries.deltas[i / kSide]);
         if (kGradient == Gradient::kQuery && p.d_score.data && part.first_feature == 0 && points.is_visible(i)) {
           store_feature<typename Config::DScore>(p.d_score, row_of(p.d_score, k.batch, k.head, points.query(i)),
                                                  points.key(i), gradients[i]);
@@ -124,7 +133,7 @@ struct Backward {
       }
       if constexpr (kIsGiven<typename Config::ScoreGradient>) {
         const Square inner = evaluate(params.score_gradient, points, scaled, gradients);
-        gradients = make_vec<Square::kCount>([&](int i) { return probabilities[i] == 0 ? 0.0F : inner[i]; });
+        gradients = make_vec<Square::kCount>([&](int i) { return slopes[i] == 0 ? 0.0F : inner[i]; });
       }
       if (kGradient == Gradient::kQuery && p.score_gradient_amax) {
         float largest = 0;

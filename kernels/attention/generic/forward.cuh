@@ -29,13 +29,18 @@ struct Forward {
     for (int row = 0; row < kSide; ++row) softmax[row] = {-float_infinity(), 0};
     for (int key = keys.begin / kTile * kTile; key < keys.end; key += kTile) {
       if (p.block_mask.data && !keeps_block(p, batch, head, q.first, key)) continue;
+      const ScorePoints points{batch, head, q.first, key, visible};
+      if (points.kind(p) == BlockKind::kEmpty) continue;
       const TokenBlock<typename Config::K, KeyTokens> k{p.k, batch, head, key, visible.keys, p.features};
       const TokenBlock<typename Config::V, KeyTokens> v{p.v, batch, head, key, visible.keys, p.value_features};
-      const ScorePoints points{batch, head, q.first, key, visible};
       Square scores =
           scores_of<Config>(params, points, apply<function::Mul>(products.dots(q, k), splat(scalars.score_scale)));
+      if constexpr (Config::kHasSoftmax) {
 #pragma unroll
-      for (int row = 0; row < kSide; ++row) exponentiate(row, scores, softmax[row], sums);
+        for (int row = 0; row < kSide; ++row) exponentiate(row, scores, softmax[row], sums);
+      } else {
+        scores = make_vec<Square::kCount>([&](int i) { return silu(scores[i]).value; });
+      }
       scores = apply<function::Mul>(scores, weights_of<Config>(params, scalars, points));
       products.add_weighted(sums, scores, false, v, part.first_feature);
     }
@@ -46,7 +51,7 @@ struct Forward {
     for (int row = 0; row < kSide; ++row) {
       const int query = q.first + row_of_element(row * kSide);
       const RowSoftmax keys_only = softmax[row];
-      factors[row] = query < q.length ? complete(p, head, softmax[row]) : 0.0F;
+      factors[row] = query < q.length ? complete<Config::kHasSoftmax>(p, head, softmax[row]) : 0.0F;
       extremes.add_row(keys_only, factors[row]);
       if (part.first_feature == 0 && column_of_element(0) == 0 && query < p.queries.capacity)
         store_statistics(p, {batch, head, query}, softmax[row], query < q.length);

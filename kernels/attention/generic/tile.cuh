@@ -1,7 +1,8 @@
 // fp32 products of 64 x 64 tiles by a block of 256 threads, from operands of any type and layout.
 #pragma once
 
-#include "attention/functions.cuh"
+#include "attention/silu.h"
+#include "attention/sparsity.cuh"
 #include "primitives/shared.cuh"
 
 namespace treadle::kernels::attention::generic {
@@ -49,6 +50,10 @@ struct ScorePoints {
   TREADLE_DEVICE int key(int i) const { return first_key + column_of_element(i); }
   TREADLE_DEVICE bool is_visible(int i) const {
     return query(i) < visible.queries && visible.keys_of({query(i), query(i) + 1}).contains(key(i));
+  }
+  TREADLE_DEVICE BlockKind kind(const Problem& p) const {
+    static_assert(kSmallestBlock % kTile == 0);
+    return kind_of_block(p.block_map, batch, head, first_query, first_key);
   }
   TREADLE_DEVICE Point<4> operator[](int i) const { return {{batch, head, query(i), key(i)}, is_visible(i)}; }
 };
@@ -158,8 +163,11 @@ struct Part {
 template <class Config, class Params>
 TREADLE_DEVICE Square scores_of(const Params& params, const ScorePoints& points, Square products) {
   if constexpr (kIsGiven<typename Config::Score>) products = evaluate(params.score, points, products);
+  if (points.kind(params.fixed) == BlockKind::kPartial) products = masked<Config>(params, points, products);
   return make_vec<Square::kCount>([&](int i) { return points.is_visible(i) ? products[i] : -float_infinity(); });
 }
+
+TREADLE_DEVICE Silu silu(float score) { return Silu::of(score, ptx::exp(-score)); }
 
 /// What each probability is multiplied by after the softmax.
 template <class Config, class Params>

@@ -47,6 +47,8 @@ struct PrepareBackward {
       delta = partial_delta(p, place, query);
     }
     delta = reduce_lanes<kLanes>(delta, [](float a, float b) { return a + b; });
+    if (Config::kHasDStats && stats != -float_infinity())
+      delta -= load_feature<float>(p.d_stats, row_of(p.d_stats, place.batch, place.head, query));
     if (stats == -float_infinity()) stats = float_infinity();
     if (thread % kLanes == 0 && p.d_sink.data && query < p.queries.capacity) {
       const float share = -ptx::exp(sink_of(p, place.head) - stats) * delta;

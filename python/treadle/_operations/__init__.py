@@ -29,6 +29,10 @@ class Operations(GraphBase):
     sdpa_fp8_backward = _attention.sdpa_fp8_backward
     sdpa_mxfp8 = _attention.sdpa_mxfp8
     sdpa_mxfp8_backward = _attention.sdpa_mxfp8_backward
+    block_map_of_lists = _attention.block_map_of_lists
+    block_map_of_intervals = _attention.block_map_of_intervals
+    hstu_attention = _attention.hstu_attention
+    hstu_attention_backward = _attention.hstu_attention_backward
     batchnorm = _batch_norm.batchnorm
     batchnorm_inference = _batch_norm.batchnorm_inference
     batchnorm_backward = _batch_norm.batchnorm_backward

@@ -48,6 +48,11 @@ def sdpa(
     max_total_seq_len_q: int | None = None,
     max_total_seq_len_kv: int | None = None,
     stats_use_log2: bool = False,
+    block_map: tensor | None = None,
+    query_block_size: int | None = None,
+    key_block_size: int | None = None,
+    mask_mod: Callable[[Any, tensor], tensor] | None = None,
+    key_intervals: tensor | None = None,
 ) -> list[tensor]:
     """softmax(attn_scale * Q * K^T) * V, for Q [B, Hq, Sq, D], K [B, Hk, Skv, D] and V [B, Hv, Skv, Dv]. Stats is the
     logarithm of each row's sum of exponentials, which sdpa_backward needs. See docs/attention.md.
@@ -102,6 +107,17 @@ def sdpa(
     node.integer("max_total_seq_len_q", max_total_seq_len_q)
     node.integer("max_total_seq_len_kv", max_total_seq_len_kv)
     node.flag("stats_use_log2", stats_use_log2)
+    node.tensor("BLOCK_MAP", block_map)
+    node.integer("query_block_size", query_block_size)
+    node.integer("key_block_size", key_block_size)
+    node.callback(
+        "MASK_MOD",
+        mask_mod,
+        "attention_score",
+        "SCORE",
+        ("Q", "K", "V", "BIAS", "PAGE_TABLE_K", "PAGE_TABLE_V", "max_seq_len_kv"),
+    )
+    node.tensor("KEY_INTERVALS", key_intervals)
     return self._add_node(node, [("O", 0), ("Stats", 1)])
 
 
@@ -143,6 +159,11 @@ def scaled_dot_product_flash_attention(
     max_total_seq_len_q: int | None = None,
     max_total_seq_len_kv: int | None = None,
     stats_use_log2: bool = False,
+    block_map: tensor | None = None,
+    query_block_size: int | None = None,
+    key_block_size: int | None = None,
+    mask_mod: Callable[[Any, tensor], tensor] | None = None,
+    key_intervals: tensor | None = None,
 ) -> list[tensor]:
     """softmax(attn_scale * Q * K^T) * V, for Q [B, Hq, Sq, D], K [B, Hk, Skv, D] and V [B, Hv, Skv, Dv]. Stats is the
     logarithm of each row's sum of exponentials, which sdpa_backward needs. See docs/attention.md.
@@ -197,6 +218,17 @@ def scaled_dot_product_flash_attention(
     node.integer("max_total_seq_len_q", max_total_seq_len_q)
     node.integer("max_total_seq_len_kv", max_total_seq_len_kv)
     node.flag("stats_use_log2", stats_use_log2)
+    node.tensor("BLOCK_MAP", block_map)
+    node.integer("query_block_size", query_block_size)
+    node.integer("key_block_size", key_block_size)
+    node.callback(
+        "MASK_MOD",
+        mask_mod,
+        "attention_score",
+        "SCORE",
+        ("Q", "K", "V", "BIAS", "PAGE_TABLE_K", "PAGE_TABLE_V", "max_seq_len_kv"),
+    )
+    node.tensor("KEY_INTERVALS", key_intervals)
     return self._add_node(node, [("O", 0), ("Stats", 1)])
 
 
@@ -329,6 +361,12 @@ def sdpa_backward(
     dSink_token: tensor | None = None,
     cu_seq_len_q: tensor | None = None,
     cu_seq_len_kv: tensor | None = None,
+    block_map: tensor | None = None,
+    query_block_size: int | None = None,
+    key_block_size: int | None = None,
+    mask_mod: Callable[[Any, tensor], tensor] | None = None,
+    key_intervals: tensor | None = None,
+    dStats: tensor | None = None,
 ) -> list[tensor]:
     """The gradients of sdpa, from its inputs, its O and Stats, and the same options. Without a score_mod_bprop, the
     gradient of the score_mod is derived. See docs/attention.md.
@@ -386,6 +424,18 @@ def sdpa_backward(
     node.output("DSINK_TOKEN", dSink_token)
     node.tensor("CU_SEQ_LEN_Q", cu_seq_len_q)
     node.tensor("CU_SEQ_LEN_KV", cu_seq_len_kv)
+    node.tensor("BLOCK_MAP", block_map)
+    node.integer("query_block_size", query_block_size)
+    node.integer("key_block_size", key_block_size)
+    node.callback(
+        "MASK_MOD",
+        mask_mod,
+        "attention_score",
+        "SCORE",
+        ("Q", "K", "V", "BIAS", "PAGE_TABLE_K", "PAGE_TABLE_V", "max_seq_len_kv"),
+    )
+    node.tensor("KEY_INTERVALS", key_intervals)
+    node.tensor("dStats", dStats)
     return self._add_node(node, [("dQ", 0), ("dK", 1), ("dV", 2)])
 
 
@@ -423,6 +473,12 @@ def scaled_dot_product_flash_attention_backward(
     dSink_token: tensor | None = None,
     cu_seq_len_q: tensor | None = None,
     cu_seq_len_kv: tensor | None = None,
+    block_map: tensor | None = None,
+    query_block_size: int | None = None,
+    key_block_size: int | None = None,
+    mask_mod: Callable[[Any, tensor], tensor] | None = None,
+    key_intervals: tensor | None = None,
+    dStats: tensor | None = None,
 ) -> list[tensor]:
     """The gradients of sdpa, from its inputs, its O and Stats, and the same options. Without a score_mod_bprop, the
     gradient of the score_mod is derived. See docs/attention.md.
@@ -480,6 +536,18 @@ def scaled_dot_product_flash_attention_backward(
     node.output("DSINK_TOKEN", dSink_token)
     node.tensor("CU_SEQ_LEN_Q", cu_seq_len_q)
     node.tensor("CU_SEQ_LEN_KV", cu_seq_len_kv)
+    node.tensor("BLOCK_MAP", block_map)
+    node.integer("query_block_size", query_block_size)
+    node.integer("key_block_size", key_block_size)
+    node.callback(
+        "MASK_MOD",
+        mask_mod,
+        "attention_score",
+        "SCORE",
+        ("Q", "K", "V", "BIAS", "PAGE_TABLE_K", "PAGE_TABLE_V", "max_seq_len_kv"),
+    )
+    node.tensor("KEY_INTERVALS", key_intervals)
+    node.tensor("dStats", dStats)
     return self._add_node(node, [("dQ", 0), ("dK", 1), ("dV", 2)])
 
 
@@ -693,3 +761,213 @@ def sdpa_mxfp8_backward(
     node.tensor("SINK_TOKEN", sink_token)
     node.output("DSINK_TOKEN", dSink_token)
     return self._add_node(node, [("dQ", 0), ("dK", 1), ("dV", 2), ("Amax_dQ", 3), ("Amax_dK", 4), ("Amax_dV", 5)])
+
+
+def block_map_of_lists(
+    self: core.GraphBase,
+    indices: tensor,
+    counts: tensor | None = None,
+    full_indices: tensor | None = None,
+    full_counts: tensor | None = None,
+    key_blocks: int | None = None,
+    compute_data_type: core.data_type = core.data_type.NOT_SET,
+    name: str = "",
+) -> tensor:
+    """A block_map for sdpa, from the blocks of keys that each block of queries lists: indices [B, H, query blocks, n]
+    are the partial ones and full_indices the full ones. An index that is out of range or past its row's count is
+    ignored. See docs/sparse_attention.md.
+
+    Returns MAP.
+    """
+    node = core.Node("block_map_of_lists", name, compute_data_type)
+    node.tensor("INDICES", indices)
+    node.tensor("COUNTS", counts)
+    node.tensor("FULL_INDICES", full_indices)
+    node.tensor("FULL_COUNTS", full_counts)
+    node.integer("key_blocks", key_blocks)
+    return self._add_node(node, [("MAP", 0)])[0]
+
+
+def block_map_of_intervals(
+    self: core.GraphBase,
+    key_intervals: tensor,
+    keys: int,
+    query_block_size: int | None = None,
+    key_block_size: int | None = None,
+    compute_data_type: core.data_type = core.data_type.NOT_SET,
+    name: str = "",
+) -> tensor:
+    """The block_map that sdpa derives from key_intervals over so many keys, for a mask that serves many calls. See
+    docs/sparse_attention.md.
+
+    Returns MAP.
+    """
+    node = core.Node("block_map_of_intervals", name, compute_data_type)
+    node.tensor("KEY_INTERVALS", key_intervals)
+    node.integer("keys", keys)
+    node.integer("query_block_size", query_block_size)
+    node.integer("key_block_size", key_block_size)
+    return self._add_node(node, [("MAP", 0)])[0]
+
+
+def hstu_attention(
+    self: core.GraphBase,
+    q: tensor,
+    k: tensor,
+    v: tensor,
+    attn_scale: tensor | float | None = None,
+    output_scale: tensor | float | None = None,
+    bias: tensor | None = None,
+    use_padding_mask: bool = False,
+    seq_len_q: tensor | None = None,
+    seq_len_kv: tensor | None = None,
+    cu_seq_len_q: tensor | None = None,
+    cu_seq_len_kv: tensor | None = None,
+    diagonal_alignment: core.diagonal_alignment = core.diagonal_alignment.TOP_LEFT,
+    diagonal_band_left_bound: int | None = None,
+    diagonal_band_right_bound: int | None = None,
+    score_mod: Callable[[Any, tensor], tensor] | None = None,
+    dropout: tuple[float, tensor, tensor] | tuple[tensor, tensor] | None = None,
+    block_map: tensor | None = None,
+    query_block_size: int | None = None,
+    key_block_size: int | None = None,
+    mask_mod: Callable[[Any, tensor], tensor] | None = None,
+    key_intervals: tensor | None = None,
+    paged_attention_k_table: tensor | None = None,
+    paged_attention_v_table: tensor | None = None,
+    paged_attention_max_seq_len_kv: int | None = None,
+    compute_data_type: core.data_type = core.data_type.NOT_SET,
+    name: str = "",
+) -> tensor:
+    """output_scale * silu(attn_scale * Q * K^T + bias) * V over the keys that each query sees, with the tensors and
+    masks of sdpa. See docs/hstu.md.
+
+    Returns O.
+    """
+    node = core.Node("hstu_attention", name, compute_data_type)
+    node.tensor("Q", q)
+    node.tensor("K", k)
+    node.tensor("V", v)
+    node.tensor_or_number("ATTN_SCALE", attn_scale)
+    node.tensor_or_number("OUTPUT_SCALE", output_scale)
+    node.tensor("BIAS", bias)
+    node.flag("padding_mask", use_padding_mask)
+    node.tensor("SEQ_LEN_Q", seq_len_q)
+    node.tensor("SEQ_LEN_KV", seq_len_kv)
+    node.tensor("CU_SEQ_LEN_Q", cu_seq_len_q)
+    node.tensor("CU_SEQ_LEN_KV", cu_seq_len_kv)
+    node.enum("diagonal_alignment", diagonal_alignment, core.diagonal_alignment)
+    node.integer("left_bound", diagonal_band_left_bound)
+    node.integer("right_bound", diagonal_band_right_bound)
+    node.callback(
+        "SCORE_MOD",
+        score_mod,
+        "attention_score",
+        "SCORE",
+        ("Q", "K", "V", "BIAS", "PAGE_TABLE_K", "PAGE_TABLE_V", "max_seq_len_kv"),
+    )
+    form, items = _arguments.unpack("dropout", dropout, (("real", "tensor", "tensor"), ("tensor", "tensor")))
+    if form == 0:
+        node.real("dropout_probability", items[0])
+        node.tensor("SEED", items[1])
+        node.tensor("OFFSET", items[2])
+    if form == 1:
+        node.tensor("DROPOUT_MASK", items[0])
+        node.tensor("DROPOUT_SCALE", items[1])
+    node.tensor("BLOCK_MAP", block_map)
+    node.integer("query_block_size", query_block_size)
+    node.integer("key_block_size", key_block_size)
+    node.callback(
+        "MASK_MOD",
+        mask_mod,
+        "attention_score",
+        "SCORE",
+        ("Q", "K", "V", "BIAS", "PAGE_TABLE_K", "PAGE_TABLE_V", "max_seq_len_kv"),
+    )
+    node.tensor("KEY_INTERVALS", key_intervals)
+    node.tensor("PAGE_TABLE_K", paged_attention_k_table)
+    node.tensor("PAGE_TABLE_V", paged_attention_v_table)
+    node.integer("max_seq_len_kv", paged_attention_max_seq_len_kv)
+    return self._add_node(node, [("O", 0)])[0]
+
+
+def hstu_attention_backward(
+    self: core.GraphBase,
+    q: tensor,
+    k: tensor,
+    v: tensor,
+    dO: tensor,
+    attn_scale: tensor | float | None = None,
+    output_scale: tensor | float | None = None,
+    bias: tensor | None = None,
+    use_padding_mask: bool = False,
+    seq_len_q: tensor | None = None,
+    seq_len_kv: tensor | None = None,
+    cu_seq_len_q: tensor | None = None,
+    cu_seq_len_kv: tensor | None = None,
+    diagonal_alignment: core.diagonal_alignment = core.diagonal_alignment.TOP_LEFT,
+    diagonal_band_left_bound: int | None = None,
+    diagonal_band_right_bound: int | None = None,
+    score_mod: Callable[[Any, tensor], tensor] | None = None,
+    dropout: tuple[float, tensor, tensor] | tuple[tensor, tensor] | None = None,
+    block_map: tensor | None = None,
+    query_block_size: int | None = None,
+    key_block_size: int | None = None,
+    mask_mod: Callable[[Any, tensor], tensor] | None = None,
+    key_intervals: tensor | None = None,
+    dBias: tensor | None = None,
+    max_total_seq_len_q: int | None = None,
+    use_deterministic_algorithm: bool = False,
+    compute_data_type: core.data_type = core.data_type.NOT_SET,
+    name: str = "",
+) -> list[tensor]:
+    """The gradients of hstu_attention, from its inputs and the same options. See docs/hstu.md.
+
+    Returns dQ, dK, dV.
+    """
+    node = core.Node("hstu_attention_backward", name, compute_data_type)
+    node.tensor("Q", q)
+    node.tensor("K", k)
+    node.tensor("V", v)
+    node.tensor("dO", dO)
+    node.tensor_or_number("ATTN_SCALE", attn_scale)
+    node.tensor_or_number("OUTPUT_SCALE", output_scale)
+    node.tensor("BIAS", bias)
+    node.flag("padding_mask", use_padding_mask)
+    node.tensor("SEQ_LEN_Q", seq_len_q)
+    node.tensor("SEQ_LEN_KV", seq_len_kv)
+    node.tensor("CU_SEQ_LEN_Q", cu_seq_len_q)
+    node.tensor("CU_SEQ_LEN_KV", cu_seq_len_kv)
+    node.enum("diagonal_alignment", diagonal_alignment, core.diagonal_alignment)
+    node.integer("left_bound", diagonal_band_left_bound)
+    node.integer("right_bound", diagonal_band_right_bound)
+    node.callback(
+        "SCORE_MOD",
+        score_mod,
+        "attention_score",
+        "SCORE",
+        ("Q", "K", "V", "BIAS", "PAGE_TABLE_K", "PAGE_TABLE_V", "max_seq_len_kv"),
+    )
+    form, items = _arguments.unpack("dropout", dropout, (("real", "tensor", "tensor"), ("tensor", "tensor")))
+    if form == 0:
+        node.real("dropout_probability", items[0])
+        node.tensor("SEED", items[1])
+        node.tensor("OFFSET", items[2])
+    if form == 1:
+        node.tensor("DROPOUT_MASK", items[0])
+        node.tensor("DROPOUT_SCALE", items[1])
+    node.tensor("BLOCK_MAP", block_map)
+    node.integer("query_block_size", query_block_size)
+    node.integer("key_block_size", key_block_size)
+    node.callback(
+        "MASK_MOD",
+        mask_mod,
+        "attention_score",
+        "SCORE",
+        ("Q", "K", "V", "BIAS", "PAGE_TABLE_K", "PAGE_TABLE_V", "max_seq_len_kv"),
+    )
+    node.tensor("KEY_INTERVALS", key_intervals)
+    node.output("dBias", dBias)
+    node.integer("max_total_seq_len_q", max_total_seq_len_q)
+    node.flag("deterministic", use_deterministic_algorithm)
+    return self._add_node(node, [("dQ", 0), ("dK", 1), ("dV", 2)])

@@ -64,10 +64,11 @@ ChooseAccess access_for(const Functions& functions, std::string_view name, const
 }
 
 auto named(const Functions& functions) {
-  return std::array<std::pair<std::string_view, const Expression*>, 4>{{{"Scalars", functions.scalars},
+  return std::array<std::pair<std::string_view, const Expression*>, 5>{{{"Scalars", functions.scalars},
                                                                         {"Score", functions.score},
                                                                         {"Weight", functions.weight},
-                                                                        {"ScoreGradient", functions.score_gradient}}};
+                                                                        {"ScoreGradient", functions.score_gradient},
+                                                                        {"Mask", functions.mask}}};
 }
 
 const Expression* pointer_to(const std::optional<Expression>& expression) {
@@ -142,6 +143,16 @@ void Binder::fill(device::Problem& member, const Attention& anchor) {
   member.value_features = static_cast<int>(anchor.v.features());
   member.dropout = anchor.dropout();
   if (anchor.sink) fill(member.sink, TokenTensor{*anchor.sink});
+  if (const auto& map = anchor.block_map) {
+    fill(member.block_map, TokenTensor{map->view});
+    member.block_map.group = static_cast<int>(anchor.heads_per_map());
+    member.block_map.query_block = map->query_block;
+    member.block_map.key_block = map->key_block;
+  }
+  if (const auto& intervals = anchor.key_intervals) {
+    fill(member.intervals, TokenTensor{*intervals});
+    member.intervals.bounds = static_cast<int>(intervals->dims.back());
+  }
 }
 
 void Binder::fill(device::ForwardProblem& member, const AttentionForward& anchor) {
@@ -162,6 +173,7 @@ void Binder::fill(device::BackwardProblem& member, const AttentionBackward& anch
   fill(member.o, anchor.o);
   fill(member.d_o, anchor.d_o);
   fill(member.stats, anchor.stats);
+  fill(member.d_stats, anchor.d_stats);
   fill(member.d_q, anchor.d_q);
   fill(member.d_k, anchor.d_k);
   fill(member.d_v, anchor.d_v);
@@ -182,7 +194,10 @@ Arguments Binder::arguments() const {
 }
 
 Functions Functions::of(const Attention& anchor) {
-  return {&anchor.scalars, pointer_to(anchor.score), pointer_to(anchor.weight)};
+  return {.scalars = &anchor.scalars,
+          .score = pointer_to(anchor.score),
+          .weight = pointer_to(anchor.weight),
+          .mask = pointer_to(anchor.mask)};
 }
 
 Functions Functions::of(const AttentionBackward& anchor) {

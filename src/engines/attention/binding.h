@@ -57,6 +57,7 @@ struct Functions {
   bool takes_key_pairs = false;
   /// Whether the kernel itself fetches the bias_of the score.
   bool fetches_bias = false;
+  const Expression* mask = nullptr;
 
   static Functions of(const Attention& anchor);
   static Functions of(const AttentionBackward& anchor);

@@ -13,7 +13,8 @@ constexpr double kBytesPerSmMicrosecond = 5e3;
 StructWriter config_of(const Attention& anchor) {
   StructWriter config("Config");
   config.type("Q", anchor.q.view.dtype).type("K", anchor.k.view.dtype).type("V", anchor.v.view.dtype);
-  return config.constant("kHasDropout", anchor.drop_probability.has_value());
+  return config.constant("kHasSoftmax", anchor.has_softmax)
+      .constant("kHasDropout", anchor.drop_probability.has_value());
 }
 
 /// A block for each part of `result`.

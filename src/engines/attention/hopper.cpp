@@ -65,6 +65,7 @@ std::string obstacle(const Attention& anchor) {
     return format("tensor '{}' has a head size of {}, and the most is {}", tensor->view.name, tensor->features(),
                   kLargestHead);
   }
+  if (anchor.is_sparse() || !anchor.has_softmax) return "it is sparse, or has no softmax";
   if (volume(anchor.score_dims()) == 0) return "there are no scores";
   const int64_t tokens = std::max(anchor.queries.capacity, anchor.keys.capacity);
   if (anchor.batches() * anchor.heads() > std::numeric_limits<int>::max() / 2 / ceil_div(tokens, kWarpgroupRows)) {

@@ -174,6 +174,7 @@ class BackwardPlan {
   KernelCall prepare_call(const Arguments& arguments) const {
     StructWriter config = shapes().type("Q", anchor_.q.view.dtype).constant("kValueFeatures", tiling_.value_features);
     config.constant("kHasScore", anchor_.score.has_value()).constant("kIsOrdered", is_ordered_);
+    config.constant("kHasDStats", anchor_.d_stats.has_value());
     return {source_of("hopper_attention_prepare", "hopper/backward_passes.cuh", "PrepareBackward", config.str()),
             pass_launch(arguments, 0)};
   }

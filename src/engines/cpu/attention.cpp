@@ -5,6 +5,7 @@
 
 #include "engines/cpu/attention_call.h"
 #include "engines/engine.h"
+#include "kernels/attention/silu.h"
 
 namespace treadle {
 namespace cpu {
@@ -16,9 +17,20 @@ Range clipped(Range range, int length) { return {range.begin, std::max(range.beg
 
 /// Calls `visit` on the parts of `range` that lie in one block.
 template <class Visit>
-void for_each_part(Range range, Visit visit) {
-  for (int first = range.begin; first < range.end; first = (first / kKeyBlock + 1) * kKeyBlock) {
-    visit(Range{first, std::min((first / kKeyBlock + 1) * kKeyBlock, range.end)});
+void for_each_part(const Attention& anchor, Range range, Visit visit) {
+  const int block = block_of(anchor);
+  for (int first = range.begin; first < range.end; first = (first / block + 1) * block) {
+    visit(Range{first, std::min((first / block + 1) * block, range.end)});
+  }
+}
+
+/// Replaces each score by SiLU of it, and keeps the slopes if there is a place for them.
+void apply_silu(Matrix& scores, Matrix* slopes = nullptr) {
+  if (slopes != nullptr) slopes->resizeLike(scores);
+  for (Eigen::Index i = 0; i < scores.size(); ++i) {
+    const auto silu = kernels::attention::Silu::of(scores(i), std::exp(-scores(i)));
+    scores(i) = silu.value;
+    if (slopes != nullptr) (*slopes)(i) = silu.slope;
   }
 }
 
@@ -56,7 +68,7 @@ class Forward {
 
  private:
   bool keeps(const AttentionCall& call, const ScoreTile& tile) const {
-    if (!anchor_.block_mask) return true;
+    if (!anchor_.block_mask) return call.kind_of(tile) != BlockKind::kEmpty;
     const int column = tile.keys.begin / kKeyBlock;
     const float byte =
         call.element(*anchor_.block_mask, {tile.batch, tile.head, tile.queries.begin / kQueryBlock, column / 8});
@@ -78,22 +90,27 @@ class Forward {
     Matrix sums = Matrix::Zero(count, anchor_.v.features());
     Column largest = Column::Constant(count, -kInfinity);
     Column total = Column::Zero(count);
-    for_each_part(visible.keys_of(tile.queries), [&](Range keys) {
+    for_each_part(anchor_, visible.keys_of(tile.queries), [&](Range keys) {
       tile.keys = keys;
       if (!keeps(call, tile)) return;
       call.read_for_query_head(anchor_.k, tile, k);
       call.read_for_query_head(anchor_.v, tile, v);
       scores.noalias() = call.scalars().score_scale * (q * k.transpose());
       call.score(tile, scores);
-      const Column larger = largest.cwiseMax(scores.rowwise().maxCoeff());
-      const Column decays = largest.binaryExpr(larger, &decay);
-      largest = larger;
-      exponentiate(scores, (larger.array() == -kInfinity).select(0, larger));
-      total = total.cwiseProduct(decays) + scores.rowwise().sum();
+      if (anchor_.has_softmax) {
+        const Column larger = largest.cwiseMax(scores.rowwise().maxCoeff());
+        const Column decays = largest.binaryExpr(larger, &decay);
+        largest = larger;
+        exponentiate(scores, (larger.array() == -kInfinity).select(0, larger));
+        total = total.cwiseProduct(decays) + scores.rowwise().sum();
+        sums = decays.asDiagonal() * sums;
+      } else {
+        apply_silu(scores);
+      }
       call.weigh(tile, scores);
-      sums = decays.asDiagonal() * sums;
       sums.noalias() += scores * v;
     });
+    if (!anchor_.has_softmax) total.setOnes();
     finish(call, tile, largest, total, sums);
   }
 
@@ -137,10 +154,14 @@ class TileGradients {
   void read_queries(const ScoreTile& tile) {
     call_.read(anchor_.q, tile.batch, tile.head, tile.queries, q);
     call_.read(anchor_.d_o, tile.batch, tile.head, tile.queries, d_o);
+    if (!anchor_.has_softmax) return;
     call_.read(anchor_.o, tile.batch, tile.head, tile.queries, rows_);
     deltas = rows_.cwiseProduct(d_o).rowwise().sum();
     call_.read(anchor_.stats, tile.batch, tile.head, tile.queries, rows_);
     stats = (rows_.array() == -kInfinity).select(kInfinity, rows_).col(0);
+    if (!anchor_.d_stats) return;
+    call_.read(*anchor_.d_stats, tile.batch, tile.head, tile.queries, rows_);
+    deltas -= (stats.array() == kInfinity).select(0, rows_.col(0));
   }
 
   void compute(const ScoreTile& tile, bool writes_d_score) {
@@ -149,15 +170,24 @@ class TileGradients {
     products_.noalias() = call_.scalars().score_scale * (q * k.transpose());
     probabilities_ = products_;
     call_.score(tile, probabilities_);
-    exponentiate(probabilities_, stats);
+    if (anchor_.has_softmax) {
+      exponentiate(probabilities_, stats);
+    } else {
+      apply_silu(probabilities_, &slopes_);
+    }
     kept = probabilities_ * call_.scalars().kept_scale;
     call_.weigh(tile, kept);
     d_s.noalias() = d_o * rows_.transpose();
-    d_s = kept.cwiseProduct(d_s) - deltas.asDiagonal() * probabilities_;
+    if (anchor_.has_softmax) {
+      d_s = kept.cwiseProduct(d_s) - deltas.asDiagonal() * probabilities_;
+    } else {
+      d_s = slopes_.cwiseProduct(d_s) * call_.scalars().kept_scale;
+      call_.weigh(tile, d_s);
+    }
     if (writes_d_score) call_.write(*anchor_.d_score, tile.batch, tile.head, tile.queries.begin, d_s, tile.keys.begin);
     if (!function_) return;
     AttentionCall::evaluate(*function_, tile, {&products_, &d_s}, d_s);
-    d_s = (probabilities_.array() == 0).select(0, d_s);
+    d_s = ((anchor_.has_softmax ? probabilities_ : slopes_).array() == 0).select(0, d_s);
   }
 
   Matrix q, d_o, k;
@@ -170,7 +200,7 @@ class TileGradients {
   const AttentionBackward& anchor_;
   AttentionCall& call_;
   std::optional<Evaluator> function_;
-  Matrix rows_, products_, probabilities_;
+  Matrix rows_, products_, probabilities_, slopes_;
 };
 
 void run_for_queries(const AttentionBackward& anchor, const Addresses& addresses) {
@@ -185,8 +215,9 @@ void run_for_queries(const AttentionBackward& anchor, const Addresses& addresses
                    TileGradients gradients(anchor, addresses, call);
                    gradients.read_queries(tile);
                    Matrix sums = Matrix::Zero(tile.queries.size(), anchor.q.features());
-                   for_each_part(visible.keys_of(tile.queries), [&](Range keys) {
+                   for_each_part(anchor, visible.keys_of(tile.queries), [&](Range keys) {
                      tile.keys = keys;
+                     if (call.kind_of(tile) == BlockKind::kEmpty) return;
                      gradients.compute(tile, anchor.d_score.has_value());
                      sums.noalias() += gradients.d_s * gradients.k;
                      if (anchor.score_gradient_amax)
@@ -215,8 +246,9 @@ void run_for_keys(const AttentionBackward& anchor, const Addresses& addresses, i
                    Matrix d_v = Matrix::Zero(tile.keys.size(), anchor.v.features());
                    TileGradients gradients(anchor, addresses, call);
                    for (tile.head = head * group; tile.head < (head + 1) * group && tile.keys.size() > 0; ++tile.head) {
-                     for_each_part(visible.transposed().keys_of(tile.keys), [&](Range queries) {
+                     for_each_part(anchor, visible.transposed().keys_of(tile.keys), [&](Range queries) {
                        tile.queries = queries;
+                       if (call.kind_of(tile) == BlockKind::kEmpty) return;
                        gradients.read_queries(tile);
                        gradients.compute(tile, false);
                        if (for_keys) d_k.noalias() += gradients.d_s.transpose() * gradients.q;

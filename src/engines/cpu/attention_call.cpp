@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <numeric>
 
 #include "support/parallel.h"
 
@@ -23,6 +24,7 @@ AttentionCall::AttentionCall(const Attention& anchor, const Addresses& addresses
               first_result<int64_t>(evaluator, 3), first_result<int64_t>(evaluator, 4)};
   if (anchor.score) score_.emplace(*anchor.score, addresses, kKeyBlock);
   if (anchor.weight) weight_.emplace(*anchor.weight, addresses, kKeyBlock);
+  if (anchor.mask) mask_.emplace(*anchor.mask, addresses, kKeyBlock);
 }
 
 int64_t AttentionCall::integer(const View& view, int64_t offset) const {
@@ -105,8 +107,38 @@ void AttentionCall::evaluate(Evaluator& function, const ScoreTile& tile, std::in
   }
 }
 
+BlockKind AttentionCall::kind_of(const ScoreTile& tile) const {
+  const auto& map = anchor_.block_map;
+  if (!map) return BlockKind::kPartial;
+  const float entry = element(map->view, {tile.batch, tile.head / anchor_.heads_per_map(),
+                                          tile.queries.begin / map->query_block, tile.keys.begin / map->key_block});
+  return kernels::attention::block_kind(static_cast<int>(entry));
+}
+
+void AttentionCall::remove_masked(const ScoreTile& tile, Matrix& scores) {
+  if (mask_) {
+    evaluate(*mask_, tile, {}, weights_);
+    scores = (weights_.array() == 0).select(-kInfinity, scores);
+  }
+  if (!anchor_.key_intervals) return;
+  const TokenTensor intervals{*anchor_.key_intervals};
+  for (int row = 0; row < scores.rows(); ++row) {
+    const int64_t start = row_offset(intervals, tile.batch, tile.head, tile.queries.begin + row);
+    const auto column_of = [&](int64_t bound) -> int64_t {
+      if (bound == intervals.features()) return scores.cols();
+      const int64_t key = integer(intervals.view, start + bound * intervals.view.strides[kFeatureAxis]);
+      return std::clamp<int64_t>(key - tile.keys.begin, 0, scores.cols());
+    };
+    for (int64_t bound = 0; bound < intervals.features(); bound += 2) {  // Each gap begins at an even bound.
+      const int64_t first = column_of(bound);
+      scores.row(row).segment(first, std::max<int64_t>(column_of(bound + 1) - first, 0)).setConstant(-kInfinity);
+    }
+  }
+}
+
 void AttentionCall::score(const ScoreTile& tile, Matrix& products) {
   if (score_) evaluate(*score_, tile, {&products}, products);
+  if (kind_of(tile) == BlockKind::kPartial) remove_masked(tile, products);
   for (int row = 0; row < products.rows(); ++row) {
     const int query = tile.queries.begin + row;
     const Range kept = tile.visible.keys_of({query, query + 1});
@@ -160,18 +192,24 @@ void exponentiate(Matrix& values, const Eigen::VectorXf& references) {
   }
 }
 
+int block_of(const Attention& anchor) {
+  static_assert(kQueryBlock == kKeyBlock);
+  const auto& map = anchor.block_map;
+  return map ? std::gcd(kKeyBlock, std::gcd(map->query_block, map->key_block)) : kKeyBlock;
+}
+
 void for_each_block(const Attention& anchor, const Addresses& addresses, int64_t heads, int64_t tokens,
                     const std::function<void(AttentionCall&, int batch, int head, Range tokens)>& work) {
-  static_assert(kQueryBlock == kKeyBlock);
-  const int64_t blocks = ceil_div(tokens, kQueryBlock);
+  const int block = block_of(anchor);
+  const int64_t blocks = ceil_div(tokens, block);
   const int64_t count = anchor.batches() * heads * blocks;
   std::atomic<int64_t> next = 0;  // Blocks differ in cost, so the threads take one at a time.
   parallel_for(std::min<int64_t>(count, thread_count()), 1, [&](int64_t, int64_t) {
     AttentionCall call(anchor, addresses);
     for (int64_t index = next++; index < count; index = next++) {
-      const auto first = static_cast<int>(index % blocks * kQueryBlock);
+      const auto first = static_cast<int>(index % blocks * block);
       work(call, static_cast<int>(index / blocks / heads), static_cast<int>(index / blocks % heads),
-           {first, static_cast<int>(std::min<int64_t>(first + kQueryBlock, tokens))});
+           {first, static_cast<int>(std::min<int64_t>(first + block, tokens))});
     }
   });
 }

@@ -8,6 +8,7 @@
 
 namespace treadle::cpu {
 
+using kernels::attention::BlockKind;
 using kernels::attention::Range;
 using kernels::attention::Visibility;
 using Matrix = Eigen::Matrix<float, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
@@ -41,6 +42,8 @@ class AttentionCall {
   /// Fills those of `tokens` that a dense tensor has beyond the sequence's length.
   void pad(const TokenTensor& tensor, int batch, int head, Range tokens, int length, float value) const;
 
+  /// The tile lies within one block_of(anchor) each way.
+  BlockKind kind_of(const ScoreTile& tile) const;
   /// From scaled products to scores, with -inf for those that are not visible.
   void score(const ScoreTile& tile, Matrix& products);
   /// Multiplies by both kinds of dropout, leaving out Scalars::kept_scale.
@@ -52,18 +55,22 @@ class AttentionCall {
 
  private:
   int64_t integer(const View& view, int64_t offset) const;
+  void remove_masked(const ScoreTile& tile, Matrix& scores);
   int length(const SequenceLengths& lengths, int batch) const;
   int64_t row_offset(const TokenTensor& tensor, int64_t batch, int head, int64_t token) const;
 
   const Attention& anchor_;
   const Addresses& addresses_;
   kernels::attention::Scalars scalars_{};
-  std::optional<Evaluator> score_, weight_;
+  std::optional<Evaluator> score_, weight_, mask_;
   Matrix weights_;
 };
 
 /// Replaces each value by exp(value - its row's reference), and -inf by exactly 0.
 void exponentiate(Matrix& values, const Eigen::VectorXf& references);
+
+/// The side of a tile of scores: one that divides the block map's blocks.
+int block_of(const Attention& anchor);
 
 /// Calls `work(call, batch, head, tokens)` for each block of tokens, on all threads.
 void for_each_block(const Attention& anchor, const Addresses& addresses, int64_t heads, int64_t tokens,

@@ -14,6 +14,8 @@ void add(Buffers& buffers, const View& view) { buffers.push_back(view.buffer); }
 
 void add(Buffers& buffers, const TokenTensor& tensor) { add(buffers, tensor.view); }
 
+void add(Buffers& buffers, const BlockMap& map) { add(buffers, map.view); }
+
 void add(Buffers& buffers, const Expression& expression) {
   for (const Operand& operand : expression.operands) {
     if (operand.is_memory() || operand.role == Operand::Role::kHostValue) add(buffers, operand.view);
@@ -62,13 +64,14 @@ double Attention::visible_scores() const {
 }
 
 std::string Attention::describe() const {
-  return format("attention of {} {} on {} keys in {} heads", name_of(q.view.dtype), q.view.dims, keys.capacity,
-                k.heads());
+  return format("{}{}attention of {} {} on {} keys in {} heads", is_sparse() ? "sparse " : "",
+                has_softmax ? "" : "HSTU ", name_of(q.view.dtype), q.view.dims, keys.capacity, k.heads());
 }
 
 Buffers Attention::reads() const {
-  return with_indices(with({}, q, k, v, queries.values, keys.values, scalars, score, weight, sink),
-                      {q, k, v, dropout_dump});
+  return with_indices(
+      with({}, q, k, v, queries.values, keys.values, scalars, score, weight, sink, block_map, mask, key_intervals),
+      {q, k, v, dropout_dump});
 }
 
 Buffers Attention::writes() const { return with({}, dropout_dump); }
@@ -84,7 +87,8 @@ Buffers AttentionForward::writes() const {
 std::string AttentionBackward::describe() const { return "gradients of " + Attention::describe(); }
 
 Buffers AttentionBackward::reads() const {
-  return with_indices(with(Attention::reads(), o, d_o, stats, score_gradient, d_score), {o, d_o, stats, d_q, d_k, d_v});
+  return with_indices(with(Attention::reads(), o, d_o, stats, d_stats, score_gradient, d_score),
+                      {o, d_o, stats, d_stats, d_q, d_k, d_v});
 }
 
 Buffers AttentionBackward::writes() const {

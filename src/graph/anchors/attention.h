@@ -30,6 +30,14 @@ struct SequenceLengths {
   bool is_cumulative = false;
 };
 
+/// Which blocks of the scores are computed.
+struct BlockMap {
+  /// uint8 [1 or batch, a divisor of the heads, blocks of queries, blocks of keys]: see kernels::attention::BlockKind.
+  /// An axis of extent 1 has stride 0.
+  View view;
+  int query_block = 0, key_block = 0;  ///< Multiples of kernels::attention::kSmallestBlock.
+};
+
 /// What the forward and the backward pass have in common.
 struct Attention : Anchor {
   TokenTensor q, k, v;
@@ -45,6 +53,14 @@ struct Attention : Anchor {
   std::optional<double> drop_probability;
   std::optional<TokenTensor> dropout_dump;
   std::optional<View> sink;
+  /// Without one, every block is partial.
+  std::optional<BlockMap> block_map;
+  /// In partial blocks it yields 0 for the scores that are removed. It has no argument.
+  std::optional<Expression> mask;
+  /// int32 [batch, heads, queries, bounds]. In partial blocks, a key is kept if an odd number of bounds lie beyond it.
+  std::optional<View> key_intervals;
+  /// If not, each weight is SiLU of its score. The gradients then read neither `o` nor `stats`, which both name dO.
+  bool has_softmax = true;
 
   int64_t batches() const { return q.view.dims[kBatchAxis]; }
   int64_t heads() const { return q.heads(); }
@@ -52,6 +68,9 @@ struct Attention : Anchor {
   /// The most query heads that share both their K and their V head.
   int64_t heads_per_group() const;
   kernels::attention::Dropout dropout() const;
+  /// The query heads that share one head of the block map.
+  int64_t heads_per_map() const { return heads() / (block_map ? block_map->view.dims[kHeadAxis] : 1); }
+  bool is_sparse() const { return block_map || mask || key_intervals; }
   bool has_lengths() const { return queries.values || keys.values; }
   /// The scores that the band leaves, if every sequence is as long as it can be. An estimate.
   double visible_scores() const;
@@ -75,6 +94,8 @@ struct AttentionForward : Attention {
 
 struct AttentionBackward : Attention {
   TokenTensor o, d_o, stats;
+  /// The gradient of `stats`. It is subtracted from each row's dO . O.
+  std::optional<TokenTensor> d_stats;
   /// From the scaled product and the gradient of the score to the gradient of the scaled product.
   std::optional<Expression> score_gradient;
   /// At least the sum of the query lengths.

@@ -27,9 +27,14 @@ void sum_into(Lowering& op, std::string_view port, const View& parts) {
 
 void infer_backward(Inference& op) {
   infer_common(op);
-  for (const char* port : {"O", "dO"}) op.require_dims(port, row_dims(op, op.dims("V").back()));
-  op.require_dims("Stats", row_dims(op, 1));
-  op.require_type("Stats", {DataType::FLOAT});
+  for (const char* port : {"O", "dO"}) {
+    if (op.has(port)) op.require_dims(port, row_dims(op, op.dims("V").back()));
+  }
+  for (const char* port : {"Stats", "dStats"}) {
+    if (!op.has(port)) continue;
+    op.require_dims(port, row_dims(op, 1));
+    op.require_type(port, {DataType::FLOAT});
+  }
   op.shape_like("dQ", "Q");
   op.shape_like("dK", "K");
   op.shape_like("dV", "V");
@@ -54,10 +59,15 @@ TokenTensor temporary(Builder& builder, const Dims& dims) {
 }
 
 void lower_backward(Lowering& op, const std::shared_ptr<AttentionBackward>& attention) {
+  attention->stats = token_input(op, "Stats");
+  if (op.has("dStats")) attention->d_stats = token_input(op, "dStats");
+  lower_backward(op, attention, {product_of(op, {"ATTN_SCALE"}), product_of(op, {}), product_of(op, {})});
+}
+
+void lower_backward(Lowering& op, const std::shared_ptr<AttentionBackward>& attention, const Scales& scales) {
   Builder& builder = op.builder();
   const Dims dims = score_dims(op);
-  attention->stats = token_input(op, "Stats");
-  lower_options(op, *attention, {product_of(op, {"ATTN_SCALE"}), product_of(op, {}), product_of(op, {})});
+  lower_options(op, *attention, scales);
   attention->score_gradient = score_gradient(op, dims);
   attention->total_queries = dims[kBatchAxis] * dims[kTokenAxis];
   if (attention->q.offsets && op.has("max_total_seq_len_q")) {
@@ -80,7 +90,7 @@ void lower_backward(Lowering& op, const std::shared_ptr<AttentionBackward>& atte
 std::vector<InputDef> backward_inputs(std::vector<InputDef> own) {
   return with_common_inputs(joined(
       std::move(own), {input("DROPOUT_SCALE_INV").optional(), input("SCORE_MOD_BPROP").callback("attention_score"),
-                       input("SCORE_MOD_BPROP_ARGUMENT").optional()}));
+                       input("SCORE_MOD_BPROP_ARGUMENT").optional(), input("dStats").optional()}));
 }
 
 std::vector<AttributeDef> backward_attributes() { return with_common_attributes({attribute<bool>("deterministic")}); }
@@ -93,7 +103,7 @@ std::vector<OutputDef> backward_outputs(const std::vector<OutputDef>& own) {
 std::vector<std::string_view> backward_setters() {
   return with_common_setters({"set_dbias(dBias)", "set_dropout(DROPOUT_MASK, DROPOUT_SCALE, DROPOUT_SCALE_INV)",
                               "set_score_mod_bprop(SCORE_MOD_BPROP)", "set_deterministic_algorithm(deterministic)",
-                              "set_dsink_token(DSINK_TOKEN)"});
+                              "set_dsink_token(DSINK_TOKEN)", "set_dstats(dStats)"});
 }
 
 namespace {
@@ -120,7 +130,8 @@ const std::string kPythonParameters =
     "diagonal_band_right_bound: right_bound=None, "
     "dropout: (dropout_probability, SEED, OFFSET) | (DROPOUT_MASK, DROPOUT_SCALE, DROPOUT_SCALE_INV)=None, "
     "rng_dump=None, use_deterministic_algorithm: deterministic=False, ..., score_mod=None, score_mod_bprop=None, "
-    "sink_token=None, dSink_token=None, cu_seq_len_q=None, cu_seq_len_kv=None)";
+    "sink_token=None, dSink_token=None, cu_seq_len_q=None, cu_seq_len_kv=None, " +
+    std::string(kSparsePythonOptions) + ", dStats=None)";
 const std::string kPython = "sdpa_backward" + kPythonParameters;
 const std::string kOldPython = "scaled_dot_product_flash_attention_backward" + kPythonParameters;
 

@@ -85,7 +85,7 @@ void infer_lengths(Inference& op, int64_t batches) {
       }
     }
   };
-  check_ragged({"Q", "O", "dO", "dQ", "Stats", "Max", "Sum_exp"}, has_queries);
+  check_ragged({"Q", "O", "dO", "dQ", "Stats", "dStats", "Max", "Sum_exp"}, has_queries);
   check_ragged({"K", "V", "dK", "dV", "PAGE_TABLE_K", "PAGE_TABLE_V"}, has_keys);
 }
 
@@ -103,7 +103,9 @@ std::vector<InputDef> with_common_inputs(std::vector<InputDef> own) {
                  input("SEQ_LEN_KV").optional(), input("CU_SEQ_LEN_Q").optional(), input("CU_SEQ_LEN_KV").optional(),
                  input("SEED").optional(), input("OFFSET").optional(), input("DROPOUT_MASK").optional(),
                  input("DROPOUT_SCALE").optional(), input("SINK_TOKEN").optional(),
-                 input("SCORE_MOD").callback("attention_score"), input("SCORE_MOD_ARGUMENT").optional()});
+                 input("SCORE_MOD").callback("attention_score"), input("SCORE_MOD_ARGUMENT").optional(),
+                 input("BLOCK_MAP").optional(), input("KEY_INTERVALS").optional(),
+                 input("MASK_MOD").callback("attention_score"), input("MASK_MOD_ARGUMENT").optional()});
 }
 
 std::vector<AttributeDef> with_common_attributes(std::vector<AttributeDef> own) {
@@ -112,7 +114,8 @@ std::vector<AttributeDef> with_common_attributes(std::vector<AttributeDef> own) 
                  attribute<bool>("causal_mask_bottom_right"), attribute<DiagonalAlignment_t>("diagonal_alignment"),
                  attribute<int64_t>("sliding_window_length"), attribute<int64_t>("left_bound"),
                  attribute<int64_t>("right_bound"), attribute<double>("dropout_probability"),
-                 attribute<int64_t>("max_total_seq_len_q"), attribute<int64_t>("max_total_seq_len_kv")});
+                 attribute<int64_t>("max_total_seq_len_q"), attribute<int64_t>("max_total_seq_len_kv"),
+                 attribute<int64_t>("query_block_size"), attribute<int64_t>("key_block_size")});
 }
 
 std::vector<std::string_view> with_common_setters(const std::vector<std::string_view>& own) {
@@ -137,6 +140,11 @@ std::vector<std::string_view> with_common_setters(const std::vector<std::string_
                  "set_dropout(dropout_probability, SEED, OFFSET)",
                  "set_rng_dump(RNG_DUMP)",
                  "set_score_mod(SCORE_MOD)",
+                 "set_mask_mod(MASK_MOD)",
+                 "set_block_map(BLOCK_MAP)",
+                 "set_query_block_size(query_block_size)",
+                 "set_key_block_size(key_block_size)",
+                 "set_key_intervals(KEY_INTERVALS)",
                  "set_sink_token(SINK_TOKEN)"},
                 own);
 }
@@ -167,6 +175,7 @@ void infer_common(Inference& op) {
   infer_keys_or_values(op, "K", "PAGE_TABLE_K", scores);
   infer_keys_or_values(op, "V", "PAGE_TABLE_V", scores);
   infer_lengths(op, scores[kBatchAxis]);
+  infer_sparsity(op);
 
   require_scalars(op, {"ATTN_SCALE", "SEED", "OFFSET"});
   for (const char* port : {"BIAS", "DROPOUT_MASK", "DROPOUT_SCALE", "SCORE_MOD", "SCORE_MOD_BPROP"}) {
@@ -223,7 +232,7 @@ namespace treadle {
 
 extern const OpDef kAttentionScore{
     .name = "attention_score",
-    .summary = "The tensor that an attention op hands to its score_mod or score_mod_bprop.",
+    .summary = "The tensor that an attention op hands to its score_mod, score_mod_bprop or mask_mod.",
     .inputs = {"Q", "K", "V", input("BIAS").optional(), input("PAGE_TABLE_K").optional(),
                input("PAGE_TABLE_V").optional()},
     .attributes = {attribute<int64_t>("max_seq_len_kv")},

@@ -21,6 +21,12 @@ std::vector<std::string_view> with_common_setters(const std::vector<std::string_
 void check_common(const NodeReader& op);
 void infer_common(Inference& op);
 
+/// For the block map, the mask function and the intervals.
+void infer_sparsity(Inference& op);
+void lower_sparsity(Lowering& op, Attention& attention);
+inline constexpr const char* kSparsePythonOptions =
+    "block_map=None, query_block_size=None, key_block_size=None, mask_mod=None, key_intervals=None";
+
 /// [batch, heads, queries, keys].
 Dims score_dims(const NodeReader& op);
 /// Q's dims, with `features` on the last axis.
@@ -68,6 +74,7 @@ std::vector<std::string_view> backward_setters();
 void infer_backward(Inference& op);
 /// Completes and runs an anchor that has Q, K, V, O, dO, dQ, dK and dV.
 void lower_backward(Lowering& op, const std::shared_ptr<AttentionBackward>& attention);
+void lower_backward(Lowering& op, const std::shared_ptr<AttentionBackward>& attention, const Scales& scales);
 /// Dense, in fp32, in the workspace.
 TokenTensor temporary(Builder& builder, const Dims& dims);
 

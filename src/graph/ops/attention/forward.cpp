@@ -88,7 +88,9 @@ const std::string kPythonParameters =
     "paged_attention_k_table: PAGE_TABLE_K=None, paged_attention_v_table: PAGE_TABLE_V=None, "
     "paged_attention_max_seq_len_kv: max_seq_len_kv=None, ..., score_mod=None, generate_stats=None, "
     "implementation=AUTO, score_max: Max=None, score_sum_exp: Sum_exp=None, sink_token=None, unfuse_fma=False, "
-    "cu_seq_len_q=None, cu_seq_len_kv=None, max_total_seq_len_q=None, max_total_seq_len_kv=None, stats_use_log2=False)";
+    "cu_seq_len_q=None, cu_seq_len_kv=None, max_total_seq_len_q=None, max_total_seq_len_kv=None, "
+    "stats_use_log2=False, " +
+    std::string(kSparsePythonOptions) + ")";
 const std::string kPython = "sdpa" + kPythonParameters;
 const std::string kOldPython = "scaled_dot_product_flash_attention" + kPythonParameters;
 

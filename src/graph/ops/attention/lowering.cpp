@@ -87,6 +87,7 @@ void lower_options(Lowering& op, Attention& attention, const Scales& scales) {
   attention.keys = lengths(op, "SEQ_LEN_KV", "CU_SEQ_LEN_KV", dims.back());
   attention.band = band_of(op);
   attention.score = score_function(op, dims);
+  lower_sparsity(op, attention);
   if (op.has("SINK_TOKEN")) attention.sink = builder.stored(cast(op.raw("SINK_TOKEN"), Dtype::kFloat32));
   Value kept = scales.kept;
   const bool scale_varies = op.has("DROPOUT_SCALE") && volume(op.dims("DROPOUT_SCALE")) != 1;
