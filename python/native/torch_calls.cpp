@@ -116,14 +116,18 @@ class Arguments {
     return is_dispatched_ && nb::isinstance(value, torch_.tensor_type) && read_tensor(value);
   }
 
-  bool read_tensor(nb::handle tensor) {
-    key_.push_back('t');
-    std::optional<Buffer> buffer;
+  std::optional<Buffer> describe(nb::handle tensor) {
     try {
-      buffer = buffer_and_layout_of(tensor, key_);
+      return buffer_and_layout_of(tensor, key_);
     } catch (const nb::python_error&) {  // It has no memory of its own: a meta, sparse or batched tensor.
       if (is_dispatched_) throw;
+      return std::nullopt;
     }
+  }
+
+  bool read_tensor(nb::handle tensor) {
+    key_.push_back('t');
+    const std::optional<Buffer> buffer = describe(tensor);
     if (!buffer || (buffer->address == nullptr && buffer->bytes > 0)) return false;
     addresses.push_back(buffer->address);
     is_on_gpu_ |= buffer->device >= 0;

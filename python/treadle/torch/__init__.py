@@ -1,6 +1,30 @@
 """PyTorch functions that run on treadle, with autograd, autocast and torch.compile. See docs/pytorch.md."""
 
-from .attention import scaled_dot_product_attention
-from .experts import moe_grouped_matmul, moe_mlp
+from .attention import merge_attention, paged_attention, scaled_dot_product_attention, varlen_attention
+from .convolution import causal_conv1d, conv1d, conv2d, conv3d
+from .dense import fp8_linear, gated_mlp, linear
+from .experts import grouped_mm, moe_grouped_matmul, moe_mlp
+from .explain import graphs_of
+from .norms import layer_norm, rms_norm
+from .rotary import rope
 
-__all__ = ["moe_grouped_matmul", "moe_mlp", "scaled_dot_product_attention"]
+__all__ = [
+    "causal_conv1d",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "fp8_linear",
+    "gated_mlp",
+    "graphs_of",
+    "grouped_mm",
+    "layer_norm",
+    "linear",
+    "merge_attention",
+    "moe_grouped_matmul",
+    "moe_mlp",
+    "paged_attention",
+    "rms_norm",
+    "rope",
+    "scaled_dot_product_attention",
+    "varlen_attention",
+]

@@ -1,5 +1,6 @@
 """Mixtures of experts."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,7 +8,10 @@ from torch import Tensor
 
 import treadle
 
-from .graph_op import GraphOp, autocast, like_if
+from .checks import require_shape
+from .gradients import Gradients
+from .graph_op import GraphOp, autocast, is_training
+from .op_graph import OpGraph, as_rows
 
 
 def moe_mlp(x: Tensor, w_up: Tensor, w_down: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
@@ -21,55 +25,104 @@ def moe_mlp(x: Tensor, w_up: Tensor, w_down: Tensor, expert_ids: Tensor, expert_
         expert_weights: [tokens, top].
     """
     x, w_up, w_down = autocast(x, w_up, w_down)
-    is_training = torch.is_grad_enabled() and any(t.requires_grad for t in (x, w_up, w_down, expert_weights))
-    output: Tensor = layer(x, w_up, w_down, expert_ids, expert_weights, is_training)[0]
+    output: Tensor = layer(x, w_up, w_down, expert_ids, expert_weights, is_training(x, w_up, w_down, expert_weights))[0]
     return output
 
 
 def _allocate_layer(
-    x: Tensor, w_up: Tensor, w_down: Tensor, expert_ids: Tensor, expert_weights: Tensor, is_training: bool
+    x: Tensor, w_up: Tensor, w_down: Tensor, expert_ids: Tensor, expert_weights: Tensor, keeps: bool
 ) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape), x.new_empty(expert_ids.numel() if is_training else 0, 3 * w_down.shape[-1])
+    return x.new_empty(x.shape), x.new_empty(expert_ids.numel() if keeps else 0, 3 * w_down.shape[-1])
 
 
-def _allocate_gradients(
-    gradient: Tensor,
-    x: Tensor,
-    w_up: Tensor,
-    w_down: Tensor,
-    expert_ids: Tensor,
-    expert_weights: Tensor,
-    saved: Tensor,
-    wanted: list[bool],
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    d_x, d_up, d_down, d_weights = map(like_if, wanted, (x, w_up, w_down, expert_weights), [x] * 4)
-    return d_x, d_up, d_down, d_weights
+_TRAINED = ("x", "w_up", "w_down", "expert_weights")
 
 
-def _declare_gradients(graph: treadle.pygraph, *arguments: Any) -> list[treadle.tensor | None]:
-    *tensors, wanted = arguments
-    gradients = graph.moe_mlp_backward(*tensors)
-    return [gradient if is_wanted else None for gradient, is_wanted in zip(gradients, wanted, strict=True)]
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:-1], output[1])
-    ctx.mark_non_differentiable(output[1])
-    ctx.set_materialize_grads(False)  # Or autograd fills a gradient for the saved activations with zeros.
-
-
-def _differentiate(ctx: Any, gradient: Tensor, _: object) -> tuple[Tensor | None, ...]:
-    wanted = [ctx.needs_input_grad[index] for index in (0, 1, 2, 4)]
-    results = layer_backward(gradient, *ctx.saved_tensors, wanted)
-    x, w_up, w_down, weights = (
-        result if is_wanted else None for result, is_wanted in zip(results, wanted, strict=True)
-    )
-    return x, w_up, w_down, None, weights, None
+def _declare_layer_gradients(graph: OpGraph, wanted: dict[str, Tensor]) -> None:
+    gradient, saved, *tensors = graph.operands[:7]
+    for name, found in zip(_TRAINED, graph.moe_mlp_backward(gradient, *tensors, saved), strict=True):
+        if name in wanted:
+            graph.write(found, wanted[name])
 
 
 layer = GraphOp("moe_mlp", _allocate_layer, treadle.pygraph.moe_mlp)
-layer_backward = GraphOp("moe_mlp_backward", _allocate_gradients, _declare_gradients)
-layer.differentiate(_save, _differentiate)
+Gradients(layer, _declare_layer_gradients, _TRAINED, saves={"saved": 1})
+
+
+def grouped_mm(
+    mat_a: Tensor, mat_b: Tensor, *, offs: Tensor | None = None, out_dtype: torch.dtype | None = None
+) -> Tensor:
+    """torch.nn.functional.grouped_mm, for any sizes and strides. Rows in no group are not read, and give zeros.
+
+    `offs` has the end of each group: along the rows of a 2D mat_a, the columns of a 2D mat_b, or the sum if both are.
+    """
+    mat_a, mat_b = autocast(mat_a, mat_b)
+    if mat_a.dim() == 3 and mat_b.dim() == 2:
+        return groups(mat_b.mT, mat_a.mT, offs, out_dtype).mT
+    output: Tensor = groups(mat_a, mat_b, offs, out_dtype)
+    return output
+
+
+def _allocate_groups(a: Tensor, b: Tensor, ends: Tensor | None, dtype: torch.dtype | None) -> Tensor:
+    ranks = (a.dim(), b.dim(), None if ends is None else ends.dim())
+    if ranks not in ((2, 3, 1), (2, 2, 1), (3, 3, None)) or a.shape[-1] != b.shape[-2]:
+        raise ValueError(
+            f"the matrices have the shapes {tuple(a.shape)} and {tuple(b.shape)}; they must multiply and have 2 or 3 "
+            "axes, and a vector of offsets goes with those that have 2"
+        )
+    if ends is None:
+        require_shape("mat_a", a, (b.shape[0], *a.shape[1:]))
+    elif b.dim() == 3:
+        require_shape("offs", ends, b.shape[:1])
+        return a.new_empty(a.shape[0], b.shape[2], dtype=dtype)
+    return a.new_empty((a if ends is None else ends).shape[0], a.shape[-2], b.shape[-1], dtype=dtype)
+
+
+def _starts(graph: OpGraph, ends: treadle.tensor, count: int) -> treadle.tensor:
+    """0 and then the ends. The index before the first gathers a zero."""
+    integer = treadle.data_type.INT32
+    place = graph.gen_index(graph.tensor_scalar(0), 0, integer).set_dim([count, 1, 1]).set_data_type(integer)
+    return graph.gather(ends, [graph.sub(place, graph.tensor_scalar(1), integer).set_data_type(integer)])
+
+
+def _declare_groups(graph: OpGraph, a: Any, b: Any, ends: Any, dtype: object) -> None:
+    (output,) = graph.results
+    if ends is None:
+        graph.write(graph.matmul(a, b), output)
+    elif output.dim() == 2:
+        # The last group runs on to the last row, so that every row is written.
+        product = graph.moe_grouped_matmul(graph.rows(a), b, _starts(graph, ends, b.get_dim()[0]))
+        row = graph.gen_index(product, 1, treadle.data_type.INT32).set_data_type(treadle.data_type.INT32)
+        is_grouped = graph.cmp_lt(row, graph.view(ends, lambda each: each[-1:]), treadle.data_type.INT32)
+        graph.write(graph.binary_select(product, graph.tensor_scalar(0.0), is_grouped), output, as_rows)
+    else:
+        # Two offsets for one expert would be two groups, so a lone expert gets a second that is dropped.
+        count, rows = len(output), graph.view(a, lambda matrix: matrix.T[None])
+        product = graph.moe_grouped_matmul_bwd(graph.rows(b), rows, _starts(graph, ends, count + 1))
+        product.set_dim([max(count, 2), *output.shape[1:]])
+        graph.write(product if count > 1 else graph.slice(product, [slice(0, 1)]), output)
+
+
+def _save_groups(ctx: Any, arguments: Sequence[Any], output: Tensor) -> None:
+    ctx.save_for_backward(*arguments[:3])
+
+
+def _differentiate_groups(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    a, b, ends = ctx.saved_tensors
+    gradient = gradient.to(a.dtype)
+
+    def product(first: Tensor, second: Tensor, model: Tensor) -> Tensor:
+        """In the layout of the model, or the gradient of a transposed weight would have to be copied."""
+        if model.dim() == 3 and model.stride(1) == 1:
+            return grouped_mm(second.mT, first.mT, offs=ends).mT
+        return grouped_mm(first, second, offs=ends)
+
+    d_a = product(gradient, b.mT, a) if ctx.needs_input_grad[0] else None
+    return d_a, product(a.mT, gradient, b) if ctx.needs_input_grad[1] else None, None, None
+
+
+groups = GraphOp("grouped_mm", _allocate_groups, _declare_groups)
+groups.differentiate(_save_groups, _differentiate_groups)
 
 
 def moe_grouped_matmul(

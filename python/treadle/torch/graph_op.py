@@ -45,7 +45,7 @@ class GraphOp:
     annotations are the op's schema, and it also serves for fake tensors. The first argument is a tensor.
 
     `declare(graph, *arguments)` gets an OpGraph, and graph tensors in place of PyTorch's. It returns one for each
-    result, or None where the result is not wanted or was given to `graph.write`.
+    result, with None where the result is not wanted or was given to `graph.write`; or None for all of them.
 
     Both run once for each combination of layouts and other arguments, so checks in them cost later calls nothing.
     `mutates` names the arguments that the graph writes; such an op has no gradient.
@@ -57,11 +57,11 @@ class GraphOp:
         self,
         name: str,
         allocate: Callable[..., Any],
-        declare: Callable[..., Sequence[treadle.tensor | None]],
+        declare: Callable[..., Sequence[treadle.tensor | None] | None],
         mutates: Sequence[str] = (),
     ) -> None:
         self.graphs: dict[bytes, core.Launch] = {}
-        self.name, self._allocate, self._declare = name, allocate, declare
+        self.name, self.allocate, self._declare = name, allocate, declare
         self._lock = threading.Lock()
         schema = torch.library.infer_schema(allocate, mutates_args=mutates)
         _LIBRARY.define(name + schema, tags=torch.Tag.pt2_compliant_tag)
@@ -83,17 +83,20 @@ class GraphOp:
 
     def differentiate(self, save: Callable[..., None], backward: Callable[..., Any]) -> None:
         """As torch.library.register_autograd's setup_context and backward."""
-        torch.library.register_autograd(self.op, backward, setup_context=save, lib=_LIBRARY)
+        torch.library.register_autograd(
+            self.op, backward, setup_context=lambda ctx, inputs, output: save(ctx, inputs, output), lib=_LIBRARY
+        )
         has_lists = any(torch._library.utils.is_tensorlist_like_type(each.type) for each in self._parameters)
         self._caller.record = self.op if has_lists else self._recorded(save, backward)
 
     def declare(self, arguments: Sequence[Any], **target: Any) -> OpGraph:
         """The graph of a call, yet to be built. `target` is pygraph's `handle` or `sm_version`."""
         named = {each.name: _as_declared(each, value) for each, value in zip(self._parameters, arguments, strict=True)}
-        graph = OpGraph(self.name, named, self._allocate(*named.values()), **target)
-        for result, output in zip(graph.results, self._declare(graph, *graph.operands), strict=True):
-            if output is not None:
-                graph.write(output, result)
+        graph = OpGraph(self.name, named, self.allocate(*named.values()), **target)
+        if outputs := self._declare(graph, *graph.operands):
+            for result, output in zip(graph.results, outputs, strict=True):
+                if output is not None:
+                    graph.write(output, result)
         if torch.are_deterministic_algorithms_enabled():
             graph.deselect_numeric_notes([treadle.numerical_note.NONDETERMINISTIC])
         return graph
@@ -164,6 +167,15 @@ def autocast(*tensors: Any) -> Sequence[Any]:
     dtype = torch.get_autocast_dtype(kind)
     is_cast = (torch.float32, torch.float16, torch.bfloat16)
     return [each.to(dtype) if each is not None and each.dtype in is_cast else each for each in tensors]
+
+
+def is_training(*tensors: Tensor | None) -> bool:
+    """Whether an op on these must keep what its backward pass needs."""
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
 
 
 def like_if(is_wanted: bool, tensor: Tensor | None, anchor: Tensor) -> Tensor:

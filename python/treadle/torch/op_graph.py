@@ -1,6 +1,8 @@
 """The graph of one call of a PyTorch op."""
 
+import math
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -9,15 +11,24 @@ from torch import Tensor
 import treadle
 
 
+def as_rows(tensor: Tensor, axes: int = 1) -> Tensor:
+    """The view [1, rows, columns], whose columns are the last `axes` axes."""
+    split = tensor.dim() - axes
+    return tensor.view(1, math.prod(tensor.shape[:split]), math.prod(tensor.shape[split:]))
+
+
 class OpGraph(treadle.pygraph):
     """A graph whose buffers are an op's arguments and results, or views of them.
 
     A view that is made here costs a call nothing, where one in the PyTorch function costs a microsecond or two.
-    `arguments` (by name) and `results` are the PyTorch tensors, of which only the layouts may be read.
+    `arguments` (by name) and `results` are the PyTorch tensors, of which only the layouts may be read. `dtype` is
+    that of the first argument, and `named` has the operands as attributes.
     """
 
     def __init__(self, name: str, arguments: dict[str, Any], returned: Any, **target: Any) -> None:
-        super().__init__(name, None, torch.float32, torch.float32, **target)
+        self.dtype: torch.dtype = next(iter(arguments.values())).dtype
+        compute_type = torch.float64 if self.dtype == torch.float64 else torch.float32
+        super().__init__(name, None, compute_type, compute_type, **target)
         self.arguments = arguments
         self.returns_tuple = isinstance(returned, tuple)
         self.results: tuple[Tensor, ...] = returned if self.returns_tuple else () if returned is None else (returned,)
@@ -25,12 +36,23 @@ class OpGraph(treadle.pygraph):
         self._numbers: dict[int, int] = {}  # From id(a PyTorch tensor) to its place in `tensors`.
         self._places: list[tuple[int, int]] = []  # For each uid, a place in `tensors` and a distance in bytes.
         self.operands = [self._operand(name, value) for name, value in arguments.items()]
+        self.named = SimpleNamespace(**dict(zip(arguments, self.operands, strict=True)))
         self.results = tuple(map(self._enter, self.results))
 
     def view(self, operand: treadle.tensor, function: Callable[[Tensor], Tensor]) -> treadle.tensor:
         """An input that is `function` of an argument, which must give a view of it."""
         base = self.tensor_of(operand)
         return self._input(operand.get_name(), base, function(base))
+
+    def rows(self, operand: treadle.tensor, axes: int = 1) -> treadle.tensor:
+        """An argument in the form that `as_rows` gives. It is copied where its strides demand that."""
+        tensor = self.tensor_of(operand)
+        try:
+            return self._input(operand.get_name(), tensor, as_rows(tensor, axes))
+        except RuntimeError:
+            copy = self.reshape(operand, reshape_mode=treadle.reshape_mode.LOGICAL)
+            model = as_rows(torch.empty(tensor.shape, device="meta"), axes)
+            return copy.set_dim(model.shape).set_stride(model.stride())
 
     def tensor_of(self, operand: treadle.tensor) -> Tensor:
         """The PyTorch tensor behind an operand."""

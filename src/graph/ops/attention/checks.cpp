@@ -65,14 +65,14 @@ void infer_lengths(Inference& op, int64_t batches) {
   for (const char* port : {"CU_SEQ_LEN_Q", "CU_SEQ_LEN_KV"}) require_vector(op, port, batches + 1);
   const bool has_queries = op.has("SEQ_LEN_Q") || op.has("CU_SEQ_LEN_Q");
   const bool has_keys = op.has("SEQ_LEN_KV") || op.has("CU_SEQ_LEN_KV");
-  if (op.flag("padding_mask") && !(has_queries && has_keys)) {
-    op.fail(Status::ATTRIBUTE_NOT_SET, "the padding mask needs seq_len_q and seq_len_kv, or their cu_ forms");
+  if (op.flag("padding_mask") && !has_queries && !has_keys) {
+    op.fail(Status::ATTRIBUTE_NOT_SET, "the padding mask needs seq_len_q and seq_len_kv, or at least one of them");
   }
   if ((has_queries || has_keys) && !op.flag("padding_mask") && !op.has("SCORE_MOD")) {
     op.fail(Status::ATTRIBUTE_NOT_SET, "sequence lengths are given, but the padding mask is off");
   }
   if ((op.has("PAGE_TABLE_K") || op.has("PAGE_TABLE_V")) && !has_keys) {
-    op.fail(Status::ATTRIBUTE_NOT_SET, "a page table needs seq_len_q and seq_len_kv");
+    op.fail(Status::ATTRIBUTE_NOT_SET, "a page table needs seq_len_kv");
   }
   const auto check_ragged = [&](std::initializer_list<const char*> ports, bool has_lengths) {
     for (const char* port : ports) {
