@@ -1,4 +1,4 @@
-// Copies pieces of memory, whose addresses and so whose alignment only the device knows, into one buffer.
+// Copies pieces of memory, whose addresses and so whose alignment only the device knows, into one buffer or out of it.
 #pragma once
 
 #include "fusion/vec.cuh"
@@ -8,6 +8,7 @@
 
 namespace treadle::kernels::matmul {
 
+template <bool kIsOutward>
 struct Stacking {
   using Params = StackingParams;
   static constexpr int kThreads = kStackingThreads;
@@ -21,8 +22,11 @@ struct Stacking {
     ptx::launch_dependents();
 
     const int64_t address = ptx::load_global(p.pointers + piece * p.pointer_stride);
-    const auto* from = reinterpret_cast<const uint8_t*>(address + first);
-    uint8_t* to = p.pieces + piece * p.piece_stride + first;
+    if (kIsOutward && address == 0) return;
+    auto* apart = reinterpret_cast<uint8_t*>(address + first);
+    uint8_t* stacked = p.pieces + piece * p.piece_stride + first;
+    const uint8_t* from = kIsOutward ? stacked : apart;
+    uint8_t* to = kIsOutward ? apart : stacked;
     const int vectors = address % sizeof(Vector) == 0 ? bytes / sizeof(Vector) : 0;
     Vector held[kVectors] = {};
 #pragma unroll

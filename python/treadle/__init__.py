@@ -124,6 +124,8 @@ def __getattr__(name: str) -> Any:
     """Most submodules need PyTorch, so they load at first use."""
     if name in _LAZY_NAMES:
         return getattr(importlib.import_module(f"{__name__}.{_LAZY_NAMES[name]}"), name)
+    if "sm100" in name.lower():
+        return getattr(importlib.import_module(f"{__name__}.standalone"), name)
     if name.isidentifier() and not name.startswith("_") and importlib.util.find_spec(f"{__name__}.{name}"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module '{__name__}' has no attribute '{name}'")

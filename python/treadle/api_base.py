@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
@@ -63,6 +64,8 @@ class Declaration:
         layout = self.layout(name)
         if not stride:
             stride = torch.empty(list(dim), device="meta").stride()
+            if math.prod(layout.shape) != math.prod(dim):
+                raise ValueError(f"{name} must have {math.prod(dim)} elements, but has {math.prod(layout.shape)}")
             if not torch.empty_strided(layout.shape, layout.stride, device="meta").is_contiguous():
                 raise ValueError(f"{name} must be contiguous, but has strides {layout.stride}")
         self.argument_of_uid.append(name)

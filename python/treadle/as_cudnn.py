@@ -6,6 +6,7 @@ Import this module first, or use `pytest -p treadle.as_cudnn` or `python -m trea
 import importlib.abc
 import importlib.machinery
 import importlib.util
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -27,6 +28,9 @@ class _Submodules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 
 def _own_name(name: str) -> str:
+    """The original has a package for each stand-alone GEMM."""
+    if re.match(r"cudnn\.((discrete_)?(grouped_)?gemm|rmsnorm_rht_amax|sdpa$)", name):
+        return "treadle.standalone"
     return "treadle" + name.removeprefix("cudnn")
 
 

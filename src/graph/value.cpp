@@ -74,6 +74,15 @@ double identity_of(Reducer reducer) {
   }
 }
 
+/// The steps of an index that counts up from zero along its axes, and stays under `limit`.
+std::optional<View> coordinates_below(Value index, int64_t limit) {
+  const std::optional<Operand>& operand = (*index.builder)[index].operand;
+  if (!operand || operand->role != Operand::Role::kIndex || operand->view.offset != 0) return std::nullopt;
+  const View& view = operand->view;
+  const bool rises = std::ranges::all_of(view.strides, [](int64_t step) { return step >= 0; });
+  return rises && span_of(view.dims, view.strides) <= limit ? std::optional(view) : std::nullopt;
+}
+
 }  // namespace
 
 Dims Value::dims() const { return (*builder)[*this].dims; }
@@ -195,14 +204,32 @@ Value gather(Value source, const std::vector<Value>& indices) {
   Builder& builder = *source.builder;
   const View view = builder.stored(source);
   const Dtype offset_type = span_of(view.dims, view.strides) > INT32_MAX ? Dtype::kInt64 : Dtype::kInt32;
+  Dims dims;
+  for (const Value index : indices) dims = broadcast_dims(dims, index.dims()).value();
+  // Coordinates that cannot leave their axis need no test, and together make one operand.
+  Dims regular_dims(dims.size(), 1), regular_steps(dims.size());
+  bool has_regular_part = false;
   Value offset, inside;
   for (size_t axis = 0; axis < indices.size(); ++axis) {
     const Value index = indices[axis];
-    const Value part = index * builder.integer_parameter(view.dims[axis] > 1 ? view.strides[axis] : 0, offset_type);
+    const int64_t stride = view.dims[axis] > 1 ? view.strides[axis] : 0;
+    if (const auto coordinates = coordinates_below(index, view.dims[axis])) {
+      has_regular_part = true;
+      regular_dims = broadcast_dims(regular_dims, coordinates->dims).value();
+      std::ranges::transform(regular_steps, coordinates->broadcast_to(dims).strides, regular_steps.begin(),
+                             [&](int64_t sum, int64_t step) { return sum + step * stride; });
+      continue;
+    }
+    const Value part = index * builder.integer_parameter(stride, offset_type);
     const Value in_range = index >= 0 && index < builder.integer_parameter(view.dims[axis], offset_type);
     offset = offset ? offset + part : part;
     inside = inside ? inside && in_range : in_range;
   }
+  if (has_regular_part) {
+    const Value regular = builder.index(regular_dims, regular_steps);
+    offset = offset ? offset + regular : regular;
+  }
+  inside = inside ? inside : builder.constant(1, Dtype::kBool);
   const Value found = builder.gather(view, offset, inside);
   // E8M0 has no zero.
   return view.dtype == Dtype::kE8M0 ? select(inside, found, 0) : found;

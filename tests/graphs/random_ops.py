@@ -397,6 +397,21 @@ def causal_conv1d(r, op):
     r.add(op, inputs, reference, method(r, op, activation=activation), compute=r.compute_type())
 
 
+@grows("unstack_pointers")
+def unstack_pointers(r, op):
+    x = r.fresh(r.shape(r.choice([1, 2, 3]), 2), r.choice([F32, BF16, E4M3]))
+    room = np.zeros(x.shape, x.dtype)
+    pointers = r.graph.pointers_to(room, offset=r.choice([0, 0, 1]))
+    layout = [stride // room.itemsize for stride in room.strides]
+
+    def build(tensor):
+        packed = r.graph.reshape(tensor, reshape_mode=treadle.reshape_mode.LOGICAL)
+        r.graph.unstack_pointers(packed.set_dim(x.shape).set_stride(layout), pointers)
+        return r.graph.stack_pointers(pointers).set_dim(x.shape).set_stride(layout)
+
+    r.add(op, [x], lambda x: x, build, compute=None, error=0, dtypes=[x.dtype])
+
+
 @grows("stack_pointers")
 def stack_pointers(r, op):
     entries = r.rng.standard_normal(r.shape(r.choice([1, 2, 3]), 1)).astype(r.choice([F32, BF16, E4M3]))

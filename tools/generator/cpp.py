@@ -93,7 +93,7 @@ def attribute_class(name: str, ops: list[Op]) -> str:
 
 def methods(op: Op, call: Signature) -> Iterator[str]:
     is_single = len(op.results) == 1
-    comment = f"{op.summary} Returns {', '.join(result.name for result in op.results)}."
+    comment = f"{op.summary} Returns {', '.join(result.name for result in op.results) or 'nothing'}."
     results = ", ".join(f'{{"{result.name}", {result.position}}}' for result in op.results)
     for parameters in overloads(call):
         yield (

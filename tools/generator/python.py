@@ -83,7 +83,7 @@ def head(name: str, op: Op, signature: Signature) -> str:
 def docstring(op: Op, signature: Signature) -> str:
     fixed = "".join(f" Here {target.name} is {value}." for target, value in signature.fixed)
     results = ", ".join(result.name + " (or None)" * result.is_optional for result in op.results)
-    paragraphs = (textwrap.fill(text, 112) for text in (op.summary + fixed, f"Returns {results}."))
+    paragraphs = (textwrap.fill(text, 112) for text in (op.summary + fixed, f"Returns {results or 'nothing'}."))
     return textwrap.indent('"""' + "\n\n".join(paragraphs).replace("\\", "\\\\") + '\n"""', "    ")
 
 

@@ -7,6 +7,8 @@ namespace treadle::graph {
 
 class Stack_pointers_attributes : public Attributes<Stack_pointers_attributes> {};
 
+class Unstack_pointers_attributes : public Attributes<Unstack_pointers_attributes> {};
+
 template <class Self>
 class StackPointersOperations {
  public:
@@ -16,6 +18,15 @@ class StackPointersOperations {
   TensorPtr stack_pointers(const TensorPtr& pointers, Stack_pointers_attributes attributes) {
     attributes.record().set_input("Pointers", pointers);
     return static_cast<Self*>(this)->add_node("stack_pointers", attributes.record(), {{"Y", 0}})[0];
+  }
+
+  /// Writes X[e] to the address Pointers[e], unless that is null. X's strides after the first say how each entry is
+  /// laid out, and must leave no gaps. Returns nothing.
+  std::array<TensorPtr, 0> unstack_pointers(const TensorPtr& x, const TensorPtr& pointers,
+                                            Unstack_pointers_attributes attributes) {
+    attributes.record().set_input("X", x);
+    attributes.record().set_input("Pointers", pointers);
+    return static_cast<Self*>(this)->add_node("unstack_pointers", attributes.record(), {});
   }
 };
 

@@ -133,3 +133,4 @@ class Operations(GraphBase):
     softmax = _reduction.softmax
     resample = _resample.resample
     stack_pointers = _stack_pointers.stack_pointers
+    unstack_pointers = _stack_pointers.unstack_pointers

@@ -16,3 +16,15 @@ def stack_pointers(self: core.GraphBase, pointers: tensor, name: str = "") -> te
     node = core.Node("stack_pointers", name, None)
     node.tensor("Pointers", pointers)
     return self._add_node(node, [("Y", 0)])[0]
+
+
+def unstack_pointers(self: core.GraphBase, input: tensor, pointers: tensor, name: str = "") -> list[tensor]:
+    """Writes X[e] to the address Pointers[e], unless that is null. X's strides after the first say how each entry is
+    laid out, and must leave no gaps.
+
+    Returns nothing.
+    """
+    node = core.Node("unstack_pointers", name, None)
+    node.tensor("X", input)
+    node.tensor("Pointers", pointers)
+    return self._add_node(node, [])

@@ -13,8 +13,10 @@ namespace {
 void run(const Stacking& stacking, const Addresses& addresses) {
   const View& pieces = stacking.pieces;
   for (int64_t piece = 0; piece < pieces.dims[0]; ++piece) {
-    const auto* from = std::bit_cast<const std::byte*>(integer_at(stacking.pointers, addresses, piece));
-    std::byte* to = addresses[pieces.address()] + piece * pieces.strides[0];
+    auto* apart = std::bit_cast<std::byte*>(integer_at(stacking.pointers, addresses, piece));
+    std::byte* stacked = addresses[pieces.address()] + piece * pieces.strides[0];
+    const auto [from, to] = stacking.is_outward ? std::pair{stacked, apart} : std::pair{apart, stacked};
+    if (to == nullptr) continue;
     from != nullptr ? std::copy_n(from, pieces.dims[1], to) : std::fill_n(to, pieces.dims[1], std::byte{});
   }
 }

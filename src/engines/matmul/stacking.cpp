@@ -24,7 +24,9 @@ Offer offer(const Step& step, const Target& /*target*/) {
   binder.bind(params.pointers, stacking->pointers.address(), sizeof(int64_t));
   binder.bind(params.pieces, pieces.address(), 16);
   launch.arguments.append(params);
-  KernelCall call{kernel_source("stack_pointers", "matmul/stacking.cuh", "", "matmul::Stacking"), std::move(launch)};
+  KernelCall call{
+      kernel_source("stack_pointers", "matmul/stacking.cuh", "", format("matmul::Stacking<{}>", stacking->is_outward)),
+      std::move(launch)};
   return map::Launches{{std::move(call)}}.offer(step, "");
 }
 

@@ -168,7 +168,13 @@ void infer_gather(Inference& op) {
 
 void decompose_gather(Lowering& op) {
   std::vector<Value> indices(op.list_size("Indices"));
-  for (size_t axis = 0; axis < indices.size(); ++axis) indices[axis] = op.raw("Indices", axis);
+  Builder& builder = op.builder();
+  for (size_t axis = 0; axis < indices.size(); ++axis) {
+    const Value index = op.raw("Indices", axis);
+    // With its small indices in memory the gather is cheap, and so runs inside whichever kernel uses it.
+    const bool is_stored = !builder[index].is_cheap() && index.dims() != op.dims("Y");
+    indices[axis] = is_stored ? builder.load(builder.stored(index)) : index;
+  }
   op.out("Y", gather(op.raw("X"), indices));
 }
 
