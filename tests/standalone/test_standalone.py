@@ -9,7 +9,7 @@ import pytest
 import treadle
 
 torch = pytest.importorskip("torch")
-pytestmark = [pytest.mark.devices("cpu", "cuda"), pytest.mark.usefixtures("on_device")]
+pytestmark = pytest.mark.usefixtures("on_device")
 silu = torch.nn.functional.silu
 
 E4M3, E8M0, FP4 = torch.float8_e4m3fn, torch.float8_e8m0fnu, torch.float4_e2m1fn_x2
@@ -21,10 +21,39 @@ GROUPS = [slice(end - size, end) for end, size in zip(ENDS, SIZES, strict=True)]
 
 
 @pytest.fixture
-def on_device(device):
+def on_device(device, slow, monkeypatch):
     torch.manual_seed(0)
-    with torch.device(device.name):
+    treadle.api_base._build.cache_clear()
+    if device.name == "emulated":
+        if not slow:
+            pytest.skip("compiles many kernels")
+        monkeypatch.setattr(treadle._arrays, "shared_handle", lambda _: device.handle)
+        monkeypatch.setattr(treadle.pygraph, "execute", execute_on_copies)
+    with torch.device("cuda" if device.name == "cuda" else "cpu"):
         yield
+
+
+def execute_on_copies(graph, pack, workspace, handle):
+    """PyTorch cannot hold the emulated device's memory."""
+    if any(tensor.dtype == torch.int64 for tensor in pack.values()):
+        pytest.skip("its pointers are to host memory")
+    copies = {}
+
+    def address_of(tensor):
+        storage = tensor.untyped_storage()
+        if storage.data_ptr() not in copies:
+            image, memory = (
+                torch.empty(0, dtype=torch.uint8).set_(storage),
+                treadle.DeviceMemory(handle, storage.nbytes()),
+            )
+            memory.write(image.numpy())
+            copies[storage.data_ptr()] = memory, image
+        return copies[storage.data_ptr()][0].address + tensor.data_ptr() - storage.data_ptr()
+
+    addresses = {uid: address_of(tensor) for uid, tensor in pack.items()}
+    treadle._compiled_module.GraphBase.execute(graph, addresses, address_of(workspace.fill_(0xFF)), handle)
+    for memory, image in copies.values():
+        memory.read(image.numpy())
 
 
 def tiled(scales):
