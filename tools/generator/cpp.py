@@ -40,7 +40,8 @@ SETTERS = {
 
 def variable(parameter: Parameter) -> str:
     """dO must not become a keyword."""
-    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", parameter.name).lower()
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", parameter.name).lower()
+    return "d_o" if name == "do" else name  # A keyword.
 
 
 def literal(target: Target, text: str) -> str:

@@ -294,13 +294,13 @@ class LinearAttentionOperations {
   /// The gradients of gdn. It needs nothing from the forward pass. Returns DQ, DK, DV, DG, DBETA, D_INITIAL_STATE,
   /// D_A_LOG, D_DT_BIAS.
   std::array<TensorPtr, 8> gdn_bwd(const TensorPtr& q, const TensorPtr& k, const TensorPtr& v, const TensorPtr& g,
-                                   const TensorPtr& beta, const TensorPtr& do, Gdn_bwd_attributes attributes) {
+                                   const TensorPtr& beta, const TensorPtr& d_o, Gdn_bwd_attributes attributes) {
     attributes.record().set_input("Q", q);
     attributes.record().set_input("K", k);
     attributes.record().set_input("V", v);
     attributes.record().set_input("G", g);
     attributes.record().set_input("BETA", beta);
-    attributes.record().set_input("DO", do);
+    attributes.record().set_input("DO", d_o);
     return static_cast<Self*>(this)->add_node("gdn_bwd", attributes.record(),
                                               {{"DQ", 0},
                                                {"DK", 1},
@@ -329,13 +329,13 @@ class LinearAttentionOperations {
   /// The gradients of kda. It needs nothing from the forward pass. Returns DQ, DK, DV, DG, DBETA, D_INITIAL_STATE,
   /// D_A_LOG, D_DT_BIAS.
   std::array<TensorPtr, 8> kda_bwd(const TensorPtr& q, const TensorPtr& k, const TensorPtr& v, const TensorPtr& g,
-                                   const TensorPtr& beta, const TensorPtr& do, Kda_bwd_attributes attributes) {
+                                   const TensorPtr& beta, const TensorPtr& d_o, Kda_bwd_attributes attributes) {
     attributes.record().set_input("Q", q);
     attributes.record().set_input("K", k);
     attributes.record().set_input("V", v);
     attributes.record().set_input("G", g);
     attributes.record().set_input("BETA", beta);
-    attributes.record().set_input("DO", do);
+    attributes.record().set_input("DO", d_o);
     return static_cast<Self*>(this)->add_node("kda_bwd", attributes.record(),
                                               {{"DQ", 0},
                                                {"DK", 1},
@@ -364,13 +364,13 @@ class LinearAttentionOperations {
   /// The gradients of mamba2. It needs nothing from the forward pass. Returns DX, DDT, DA, DB, DC, DD, D_DT_BIAS, DZ,
   /// D_INITIAL_STATE.
   std::array<TensorPtr, 9> mamba2_bwd(const TensorPtr& x, const TensorPtr& dt, const TensorPtr& a, const TensorPtr& b,
-                                      const TensorPtr& c, const TensorPtr& do, Mamba2_bwd_attributes attributes) {
+                                      const TensorPtr& c, const TensorPtr& d_o, Mamba2_bwd_attributes attributes) {
     attributes.record().set_input("X", x);
     attributes.record().set_input("DT", dt);
     attributes.record().set_input("A", a);
     attributes.record().set_input("B", b);
     attributes.record().set_input("C", c);
-    attributes.record().set_input("DO", do);
+    attributes.record().set_input("DO", d_o);
     return static_cast<Self*>(this)->add_node("mamba2_bwd", attributes.record(),
                                               {{"DX", 0},
                                                {"DDT", 1},
