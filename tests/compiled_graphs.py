@@ -85,6 +85,44 @@ def attention_backward(g, size, is_causal):
     return g.sdpa_backward(q, k, v, *saved, attn_scale=0.1, use_causal_mask=is_causal)
 
 
+def sparse_options(g, block, mask):
+    options = {"attn_scale": 0.1, "query_block_size": block, "key_block_size": block}
+    if mask == "intervals":
+        return options | {"key_intervals": g.tensor([4, 1, 4096, 3], data_type=types.INT32)}
+    if mask == "documents":
+        documents = [g.tensor(dims, data_type=types.INT32) for dims in ([4, 1, 4096, 1], [4, 1, 1, 4096])]
+        options["mask_mod"] = lambda g, score: g.logical_and(
+            g.cmp_ge(g.gen_index(score, 2), g.gen_index(score, 3)), g.cmp_eq(*documents)
+        )
+    return options | {"block_map": g.tensor([4, 32, 4096 // block, 4096 // block], data_type=types.UINT8)}
+
+
+SPARSE = {"block64": (128, 64, None), "documents": (128, 128, "documents"), "intervals": (64, 128, "intervals")}
+
+
+@case(**SPARSE)
+def block_sparse(g, size, block, mask):
+    return g.sdpa(*qkv(g, 4096, size), generate_stats=False, **sparse_options(g, block, mask))
+
+
+@case(**SPARSE)
+def block_sparse_backward(g, size, block, mask):
+    q, k, v = qkv(g, 4096, size)
+    saved = g.tensor_like(q), g.tensor_like(q), g.tensor([4, 32, 4096, 1], data_type=types.FLOAT)
+    return g.sdpa_backward(q, k, v, *saved, **sparse_options(g, block, mask))
+
+
+@case(d64=(64,), d128=(128,))
+def hstu(g, size):
+    return [g.hstu_attention(*qkv(g, 4096, size), 0.1, 0.01, diagonal_band_right_bound=0)]
+
+
+@case(d64=(64,), d128=(128,))
+def hstu_backward(g, size):
+    q, k, v = qkv(g, 4096, size)
+    return g.hstu_attention_backward(q, k, v, g.tensor_like(q), 0.1, 0.01, diagonal_band_right_bound=0)
+
+
 @case(causal=())
 def fp8_attention(g):
     scales = [g.tensor([1] * 4, data_type=types.FLOAT) for _ in range(6)]

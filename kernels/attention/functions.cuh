@@ -30,6 +30,8 @@ enum class ScoreAccess {
   kUniform,   ///< The same for all the scores of a batch entry.
   kKeyPairs,  ///< Points 2i and 2i + 1 are an aligned pair in memory.
   kEarly,     ///< Rows of whole aligned vectors of a 16-bit type, which the kernel fetches itself. At most one operand.
+  kOfQuery,   ///< The same for all keys. Points that share a query then share their read.
+  kOfKey,     ///< The same for all queries and heads.
 };
 
 template <class T, class Points>
@@ -94,9 +96,25 @@ struct ScoreIo : GeneralIo<Function, Points> {
       return read_key_pairs<T>(operand, this->points);
     } else if constexpr (kHasAccess<Function, kIndex, ScoreAccess::kEarly>) {
       return bit_cast<Vec<T, Points::kCount>>(early);
+    } else if constexpr (kHasAccess<Function, kIndex, ScoreAccess::kOfQuery>) {
+      return read_shared<kIndex, 2>();
+    } else if constexpr (kHasAccess<Function, kIndex, ScoreAccess::kOfKey>) {
+      return read_shared<kIndex, 3>();
     } else {
       return Base::template read<kIndex>();
     }
+  }
+
+  /// Once for all the points that have the same coordinate on kAxis.
+  template <int kIndex, int kAxis>
+  TREADLE_DEVICE auto read_shared() const {
+    ElementAt<Function, kIndex> values[Points::kCount];
+#pragma unroll
+    for (int i = 0; i < Points::kCount; ++i) {
+      const int first = Points::template first_like<kAxis>(i);
+      values[i] = first < i ? values[first] : read_at<kIndex>(this->operands, this->points.template along<kAxis>(i));
+    }
+    return make_vec<Points::kCount>([&](int i) { return values[i]; });
   }
 };
 

@@ -17,8 +17,11 @@ struct Stage {
 // Each thread keeps its own copy, which holds its place in the ring. Take it from a SharedAllocator.
 // kConsumerWarps warps of each block release every stage. With kClusterSize > 1 the producers multicast, so a stage is
 // free only when the consumers of all blocks have released it.
-template <int kStages, int kConsumerWarps, int kClusterSize = 1>
+// With kCounts, the place is one count of the stages passed: a register less, for an instruction or two more.
+template <int kStages, int kConsumerWarps, int kClusterSize = 1, bool kCounts = false>
 class Pipeline {
+  static_assert(!kCounts || (kStages & (kStages - 1)) == 0);
+
  public:
   static constexpr int kBytes = 2 * kStages * sizeof(uint64_t);
   static constexpr int kAlignment = sizeof(uint64_t);
@@ -37,6 +40,7 @@ class Pipeline {
 
   // Producer: waits until the next stage is free.
   TREADLE_DEVICE Stage acquire() {
+    locate();
     ptx::mbarrier_wait(empty(next_), parity_ ^ 1);
     return advance();
   }
@@ -59,6 +63,7 @@ class Pipeline {
 
   // Consumer: waits until the next stage is full.
   TREADLE_DEVICE Stage wait() {
+    locate();
     ptx::mbarrier_wait(full(next_), parity_);
     return advance();
   }
@@ -83,6 +88,7 @@ class Pipeline {
   // Consumer: passes over stages that other consumers take. It must hold none, and something else must keep it from
   // waiting a whole lap early, which a parity cannot tell from being on time.
   TREADLE_DEVICE void skip(uint32_t stages) {
+    static_assert(!kCounts);
     const uint32_t position = next_ + stages;
     parity_ ^= position / kStages % 2;
     oldest_ = next_ = position % kStages;
@@ -92,8 +98,19 @@ class Pipeline {
   TREADLE_DEVICE uint32_t full(int stage) const { return barriers_ + stage * 8; }
   TREADLE_DEVICE uint32_t empty(int stage) const { return full(kStages + stage); }
 
+  TREADLE_DEVICE void locate() {
+    if constexpr (kCounts) {
+      next_ = count_ % kStages;
+      parity_ = count_ / kStages % 2;
+    }
+  }
+
   TREADLE_DEVICE Stage advance() {
     const Stage stage{next_, full(next_)};
+    if constexpr (kCounts) {
+      ++count_;
+      return stage;
+    }
     const bool wraps = next_ + 1 == kStages;
     next_ = wraps ? 0 : next_ + 1;
     parity_ ^= wraps;
@@ -104,6 +121,7 @@ class Pipeline {
   int next_ = 0;
   int oldest_ = 0;
   uint32_t parity_ = 0;
+  uint32_t count_ = 0;
 };
 
 }  // namespace treadle::kernels

@@ -1,5 +1,7 @@
 """Runs a Problem through the graph API and compares it with the reference. All unused memory holds NaN."""
 
+import itertools
+
 import numpy as np
 from attention_problem import BF16, FP16, FP32, HSTU_SCALE, Data, assert_matches, reference
 
@@ -93,6 +95,12 @@ class Tensors:
         return tensor.set_ragged_offset(self.g.input(column(starts * token, np.int64)))
 
 
+def colors_differ(g, score, data):
+    shifted = g.add(g.add(g.gen_index(score, 2), g.gen_index(score, 3)), g.input(data.query_shifts))
+    color = g.mod(shifted, g.scalar(3, np.int32, rank=4), compute_data_type=treadle.data_type.INT32)
+    return g.cmp_neq(color, g.input(data.key_colors))
+
+
 def options(g, p, data, backward=False):
     alignment = treadle.diagonal_alignment.BOTTOM_RIGHT if p.bottom_right else treadle.diagonal_alignment.TOP_LEFT
     chosen = {
@@ -114,9 +122,7 @@ def options(g, p, data, backward=False):
     if p.blocks:
         chosen |= {"block_map": g.input(data.block_map), "query_block_size": p.blocks[0], "key_block_size": p.blocks[1]}
     if p.mask_mod:
-        chosen["mask_mod"] = lambda graph, score: g.cmp_neq(
-            g.mod(g.gen_index(score, 2), g.scalar(3, rank=4)), g.input(data.key_colors)
-        )
+        chosen["mask_mod"] = lambda graph, score: colors_differ(g, score, data)
     if p.bounds:
         chosen["key_intervals"] = g.input(data.intervals)
     if p.hstu:
@@ -189,10 +195,15 @@ def compare(p, data, results, backward=False):
         assert_matches(name, result, exact[name], plain[name])
 
 
+def likeliest(device, results):
+    """Each plan costs the emulator a compile."""
+    return itertools.islice(results, 2 if device.name == "emulated" else None)
+
+
 def check_forward(device, p, engine="hopper", data=None):
-    """Checks each plan whose name has `engine`, and returns the outputs of the last."""
+    """Checks the plans whose name has `engine`, and returns the outputs of the last."""
     data = data or Data(p, np.random.default_rng(0))
-    for results in declare_forward(device, p, data).run_every_plan(engine):
+    for results in likeliest(device, declare_forward(device, p, data).run_every_plan(engine)):
         if "kept" in results:
             data.kept = results.pop("kept")
             assert set(np.unique(data.kept)) <= {0, 1}
@@ -206,6 +217,6 @@ def check_backward(device, p, engine="hopper", data=None):
         check_forward(device, p, engine, data)  # For its dropout mask.
     forward = reference(p, data)
     data.o, data.stats = forward["o"].astype(p.dtype), forward["stats"].astype(FP32)
-    for results in declare_backward(device, p, data).run_every_plan(engine):
+    for results in likeliest(device, declare_backward(device, p, data).run_every_plan(engine)):
         compare(p, data, results, backward=True)
     return results

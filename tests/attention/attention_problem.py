@@ -101,7 +101,8 @@ class Data:
             counts = (-(-n // side) for n, side in zip(p.score_shape[2:], p.blocks, strict=True))
             self.block_map = rng.choice(np.uint8([0, 0, 1, 2]), (*(p.map_shape or p.score_shape[:2]), *counts))
         if p.mask_mod:
-            self.key_colors = rng.integers(0, 3, (p.batch, p.heads, 1, p.max_k), np.int32)
+            self.query_shifts = rng.integers(0, 3, (p.batch, p.heads, p.max_q, 1), np.int32)
+            self.key_colors = rng.integers(0, 3, (p.batch, 1, 1, p.max_k), np.int32)
         if p.bounds:  # They drift along the diagonal, so that there are blocks of each kind.
             offsets = np.sort(rng.integers(-300, 300, (p.batch, p.heads, 1, p.bounds)), 3)
             self.intervals = np.clip(offsets + np.arange(p.max_q)[:, None], 0, p.max_k).astype(np.int32)
@@ -122,7 +123,7 @@ def visible(p, data):
     kinds = np.repeat(kinds, p.heads // kinds.shape[1], 1)
     in_partial = kinds == 1
     if p.mask_mod:
-        in_partial = in_partial & (i % 3 != data.key_colors)
+        in_partial = in_partial & ((i + j + data.query_shifts) % 3 != data.key_colors)
     if p.bounds:
         edges = np.concatenate([np.zeros_like(data.intervals[..., :1]), data.intervals], 3)[..., None]
         in_partial = in_partial & ((edges[..., ::2, :] <= j) & (j < edges[..., 1::2, :])).any(3)

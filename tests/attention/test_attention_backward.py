@@ -17,6 +17,11 @@ def test_bands(device, queries, keys, band):
     check_backward(device, Problem(queries, keys, **band))
 
 
+@pytest.mark.parametrize("variant", ["64x128_ordered_lean", pytest.param("128x128_lean", marks=slow)])
+def test_lower_ranked_plans(device, variant):
+    check_backward(device, Problem([300, 5], [400, 129], heads=4, k_heads=2, left=150, right=0), variant)
+
+
 @pytest.mark.parametrize("deterministic", [True, pytest.param(False, marks=slow)])
 @pytest.mark.parametrize(("k_heads", "v_heads"), [(2, 2), (1, 1), pytest.param(2, 3, marks=slow)])
 def test_grouped_heads(device, k_heads, v_heads, deterministic):

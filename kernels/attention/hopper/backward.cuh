@@ -4,6 +4,8 @@
 // the expressions of attention/functions.cuh, and:
 //   kForKeys, kForValues  whether this launch computes dK with dQ, and dV; the largest heads take a launch for each
 //   QuerySums, kIsOrdered how dQ is added up: see query_sums.cuh
+//   kIsLean               whether to spend a few instructions on keeping fewer values in registers
+//   Walk                  QueryWalk or ListedQueryWalk
 //   KeyStore, ValueStore  VectorStore, PairStore or ElementStore
 // d_k and d_v have one head for each item's heads.
 #pragma once
@@ -43,19 +45,21 @@ struct Backward {
   }
 
  private:
+  using Walk = typename Config::Walk;
+  using Tile = typename Walk::Tile;
   static constexpr int kQueries = Config::kQueries;
 
   static TREADLE_DEVICE void schedule_and_load(const BackwardLaunch& p, Storage& shared) {
     ItemQueue queue;
     queue.claim(p.order);
     while (true) {
-      const KeyTile tile = next_key_tile<kQueries>(p, queue);
+      const Tile tile = Walk::prepare(p, next_key_tile<kQueries>(p, queue));
       shared.tiles.send(tile);
       if (tile.batch < 0) return;
       const RowRun q(p.q_map, p.q, tile.batch, tile.queries);
       const RowRun d_o(p.d_o_map, p.d_o, tile.batch, tile.queries);
       if (tile.steps == 0) queue.claim(p.order);
-      for (QueryWalk walk(tile); !walk.is_done(); walk.advance(p, tile)) {
+      for (Walk walk(tile); !walk.is_done(); walk.advance(p, tile)) {
         // In the order in which the consumers free the stages.
         const bool is_first = walk.block == tile.top_block && walk.head == tile.head;
         if (walk.is_last()) queue.claim(p.order);
@@ -72,13 +76,13 @@ struct Backward {
     }
   }
 
-  static TREADLE_DEVICE void load_keys(const BackwardLaunch& p, Storage& shared, const KeyTile& tile) {
+  static TREADLE_DEVICE void load_keys(const BackwardLaunch& p, Storage& shared, const Tile& tile) {
     ContiguousKeys(p.k_map, p.k, tile.batch, tile.head, tile.keys)
         .fill(shared.k_pipe, shared.k, tile.first_key, ptx::CacheHint::kEvictFirst);
   }
 
-  static TREADLE_DEVICE void load_queries(const BackwardLaunch& p, Storage& shared, const RowRun& q,
-                                          const KeyTile& tile, const QueryWalk& walk) {
+  static TREADLE_DEVICE void load_queries(const BackwardLaunch& p, Storage& shared, const RowRun& q, const Tile& tile,
+                                          const Walk& walk) {
     const Stage stage = shared.q_pipe.acquire();
     if (!ptx::elect_one()) return;
     const auto terms = shared.row_terms[stage];
@@ -89,8 +93,8 @@ struct Backward {
 
   static TREADLE_DEVICE void send_query_sums(const BackwardLaunch& p, Storage& shared, int consumer) {
     auto sums = shared.query_sums[consumer];
-    for (KeyTile tile = shared.tiles.receive(); tile.batch >= 0; tile = shared.tiles.receive()) {
-      for (QueryWalk walk(tile); !walk.is_done(); walk.advance(p, tile)) sums.send(p, tile, walk, consumer);
+    for (Tile tile = shared.tiles.receive(); tile.batch >= 0; tile = shared.tiles.receive()) {
+      for (Walk walk(tile); !walk.is_done(); walk.advance(p, tile)) sums.send(p, tile, walk, consumer);
     }
   }
 

@@ -13,6 +13,8 @@ class BackwardConsumer {
   using T = typename Config::Q;
   using Params = WithFunctions<BackwardLaunch, Config>;
   using Storage = BackwardStorage<Config>;
+  using Walk = typename Config::Walk;
+  using Tile = typename Walk::Tile;
   using Part = QueryPart<Config>;
   using Pointwise = BackwardScores<Config>;
   using Scores = Accumulator<Config::kQueries>;
@@ -39,7 +41,7 @@ class BackwardConsumer {
         query_sums_(shared.query_sums[index]) {}
 
   TREADLE_DEVICE void run() {
-    for (KeyTile tile = shared_.tiles.receive(); tile.batch >= 0; tile = shared_.tiles.receive()) {
+    for (Tile tile = shared_.tiles.receive(); tile.batch >= 0; tile = shared_.tiles.receive()) {
       d_k_ = {};
       d_v_ = {};
       if (tile.steps > 0) accumulate(tile);
@@ -51,12 +53,12 @@ class BackwardConsumer {
   }
 
  private:
-  template <class Tile>
-  TREADLE_DEVICE auto own_rows(Tile tile) const {
-    return tile.template rows<kFragmentRows>(kFragmentRows * index_);
+  template <class Block>
+  TREADLE_DEVICE auto own_rows(Block block) const {
+    return block.template rows<kFragmentRows>(kFragmentRows * index_);
   }
 
-  TREADLE_DEVICE void accumulate(const KeyTile& tile) {
+  TREADLE_DEVICE void accumulate(const Tile& tile) {
     k_stage_ = shared_.k_pipe.wait();
     if constexpr (kHoldsKeys) keys_ = load_operand(own_rows(shared_.k[k_stage_]));
     if constexpr (kLooksAhead) {
@@ -64,7 +66,7 @@ class BackwardConsumer {
       wgmma::wait<0>(scores_);
     }
     if constexpr (kForKeys) v_stage_ = shared_.v_pipe.wait();
-    QueryWalk walk(tile);
+    Walk walk(tile);
     do {
       if constexpr (kIsCramped)
         step_in_turn(tile, walk);
@@ -86,16 +88,28 @@ class BackwardConsumer {
       wgmma::multiply(scores_, own_rows(shared_.k[k_stage_]), shared_.q[q_stage_]);
   }
 
-  TREADLE_DEVICE Pointwise pointwise_of(const KeyTile& tile, const QueryWalk& walk) const {
-    return {params_, scalars_, tile, walk, tile.first_key + kFragmentRows * index_, shared_.row_terms[q_stage_]};
+  TREADLE_DEVICE Pointwise pointwise_of(const Tile& tile, const Walk& walk) const {
+    int first_key = tile.first_key + kFragmentRows * index_;
+    if constexpr (Config::kIsLean) ptx::pin(first_key);  // Or what the masks and functions derive from it is kept.
+    return {params_, scalars_, tile, walk, first_key, shared_.row_terms[q_stage_]};
+  }
+
+  /// What needs only K Q^T.
+  TREADLE_DEVICE void begin_pointwise(Pointwise& pointwise, Operand& probabilities) {
+    if constexpr (!Pointwise::kIsPlain)
+      pointwise.prepare();
+    else if constexpr (Config::kHasSoftmax)
+      pointwise.exponentiate(scores_);
+    else
+      pointwise.activate(scores_, probabilities);
   }
 
   TREADLE_DEVICE void start_values(Operand& probabilities, int d_o_stage) {
-    probabilities = to_operand<T>(scores_);
+    if constexpr (Config::kHasSoftmax || !Pointwise::kIsPlain) probabilities = to_operand<T>(scores_);
     wgmma::accumulate(d_v_, probabilities, wgmma::transposed(shared_.d_o[d_o_stage]));
   }
 
-  TREADLE_DEVICE void step(const KeyTile& tile, const QueryWalk& walk) {
+  TREADLE_DEVICE void step(const Tile& tile, const Walk& walk) {
     Scores gradients;
     Operand probabilities;
 
@@ -106,10 +120,7 @@ class BackwardConsumer {
       wgmma::wait<0>(scores_);
     }
     Pointwise pointwise = pointwise_of(tile, walk);
-    if constexpr (Pointwise::kIsPlain)
-      pointwise.exponentiate(scores_);
-    else
-      pointwise.prepare();
+    begin_pointwise(pointwise, probabilities);
     if constexpr (kStartsValuesEarly) start_values(probabilities, d_o);
     wgmma::wait<kStartsValuesEarly ? 1 : 0>(gradients);
     if constexpr (!kForValues) shared_.d_o_pipe.release(d_o);
@@ -145,8 +156,8 @@ class BackwardConsumer {
   }
 
   /// One product after another, and dS from the rounded P.
-  TREADLE_DEVICE void step_in_turn(const KeyTile& tile, const QueryWalk& walk) {
-    static_assert(Pointwise::kIsPlain);
+  TREADLE_DEVICE void step_in_turn(const Tile& tile, const Walk& walk) {
+    static_assert(Pointwise::kIsPlain && Config::kHasSoftmax);
     start_scores();
     wgmma::wait<0>(scores_);
     const Pointwise pointwise = pointwise_of(tile, walk);
@@ -181,8 +192,25 @@ class BackwardConsumer {
     return to_operand<T>(gradients);
   }
 
+  /// As store_fragment, for which the compiler keeps an address for each step of a panel throughout the kernel.
+  template <class Block>
+  static TREADLE_DEVICE void store_from_one_address(Block block, const Operand& values) {
+    constexpr int kStepBytes = 32;
+    constexpr int kPanelSteps = Block::kSwizzle / kStepBytes;
+    uint32_t address = kernels::detail::step_address(block, 0);
+    ptx::pin(address);
+#pragma unroll
+    for (int step = 0; step < Operand::kSteps; ++step) {
+      ptx::store_matrices((address ^ step % kPanelSteps * kStepBytes) + step / kPanelSteps * Block::kPanelBytes,
+                          values.steps[step]);
+    }
+  }
+
   TREADLE_DEVICE void start_keys(Operand& d_s) {
-    store_fragment(own_rows(shared_.d_s[d_s_stage_]), d_s);
+    if constexpr (Config::kIsLean)
+      store_from_one_address(own_rows(shared_.d_s[d_s_stage_]), d_s);
+    else
+      store_fragment(own_rows(shared_.d_s[d_s_stage_]), d_s);
     wgmma::accumulate(d_k_, d_s, wgmma::transposed(shared_.q[q_stage_]));
     ptx::fence_proxy_async();
     shared_.d_s_written.arrive();
@@ -202,18 +230,14 @@ class BackwardConsumer {
     }
   }
 
-  TREADLE_DEVICE void step_for_values(const KeyTile& tile, const QueryWalk& walk) {
+  TREADLE_DEVICE void step_for_values(const Tile& tile, const Walk& walk) {
     start_scores();
     wgmma::wait<0>(scores_);
     Pointwise pointwise = pointwise_of(tile, walk);
-    if constexpr (Pointwise::kIsPlain) {
-      pointwise.exponentiate(scores_);
-    } else {
-      pointwise.prepare();
-      pointwise.transform(scores_, scores_);
-    }
-    shared_.q_pipe.release(q_stage_);
     Operand probabilities;
+    begin_pointwise(pointwise, probabilities);
+    if constexpr (!Pointwise::kIsPlain) pointwise.transform(scores_, scores_);
+    shared_.q_pipe.release(q_stage_);
     const Stage d_o = shared_.d_o_pipe.wait();
     start_values(probabilities, d_o);
     wgmma::wait<0>(d_v_, probabilities);
@@ -222,7 +246,7 @@ class BackwardConsumer {
 
   /// The results pass through the stage of dS that the last step did not use.
   template <class Store, class Sums>
-  TREADLE_DEVICE void store(const KeyTile& tile, const Tokens& tensor, int features, Sums& sums, float scale) {
+  TREADLE_DEVICE void store(const Tile& tile, const Tokens& tensor, int features, Sums& sums, float scale) {
 #pragma unroll
     for (int i = 0; i < sums.kRegisters; ++i) sums[i] *= scale;
     const int head = tile.head / p_.heads_per_item;

@@ -42,7 +42,7 @@ struct PrepareBackward {
     const int query = place.block * kQueries + row;
     float stats = -float_infinity();
     float delta = 0;
-    if (query < length) {
+    if (Config::kHasSoftmax && query < length) {
       stats = load_feature<float>(p.stats, row_of(p.stats, place.batch, place.head, query));
       delta = partial_delta(p, place, query);
     }
@@ -61,7 +61,8 @@ struct PrepareBackward {
     }
     if constexpr (Config::kIsOrdered) {
       if (thread < kTurnsPerEntry) ptx::store_global(p.turns + entry * kTurnsPerEntry + thread, 0);
-    } else {
+    }
+    if constexpr (!Config::kIsOrdered || Config::kHasLists) {  // Lists may leave a block with no keys to store it.
       float* sums = QueryPart<Config>::sums_of(p, entry, 0);
 #pragma unroll
       for (int i = 0; i < kQueries * Config::kFeatures / 4; i += kThreads)

@@ -44,10 +44,16 @@ TREADLE_DEVICE KeyTile next_key_tile(const BackwardLaunch& p, ItemQueue& queue) 
 /// its predecessor through Q, dO and dQ while those are in L2.
 class QueryWalk {
  public:
+  using Tile = KeyTile;
+
+  /// Fits a scheduled tile to the walk.
+  static TREADLE_DEVICE Tile prepare(const BackwardLaunch&, const KeyTile& tile) { return tile; }
+
   TREADLE_DEVICE explicit QueryWalk(const KeyTile& tile) : block(tile.top_block), head(tile.head), left_(tile.steps) {}
 
   TREADLE_DEVICE bool is_done() const { return left_ == 0; }
   TREADLE_DEVICE bool is_last() const { return left_ == 1; }
+  TREADLE_DEVICE ListedStep step() const { return ListedStep::all_partial(); }
   TREADLE_DEVICE int64_t entry(const BackwardLaunch& p, const KeyTile& tile) const {
     return int64_t(tile.first_block + block) * p.heads + head;
   }

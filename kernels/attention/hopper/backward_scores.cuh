@@ -2,7 +2,8 @@
 #pragma once
 
 #include "attention/hopper/backward_schedule.cuh"
-#include "attention/hopper/scores.cuh"
+#include "attention/hopper/partial_blocks.cuh"
+#include "attention/hopper/silu.cuh"
 
 namespace treadle::kernels::attention::hopper {
 
@@ -11,22 +12,27 @@ template <class Config>
 class BackwardScores {
   static constexpr int kQueries = Config::kQueries;
   static constexpr bool kHasScore = kIsGiven<typename Config::Score>;
+  static constexpr bool kIsSparse = kHasPartialBlocks<Config> || !kIsSame<typename Config::Walk, QueryWalk>;
   using Params = WithFunctions<BackwardLaunch, Config>;
   using Scores = Accumulator<kQueries>;
   using RowTerms = SharedArray<float, 2 * kQueries>;
 
  public:
-  /// Whether P and dS come from `exponentiate` and `differentiate`, so that products can run between the two.
-  static constexpr bool kIsPlain =
-      !kHasScore && !kIsGiven<typename Config::ScoreGradient> && !kIsWeighted<Config> && !Config::kHasDScore;
+  /// Whether P and dS come from `exponentiate` or `activate`, and `differentiate`, so that products can run between
+  /// the two. `activate` needs the registers to hold both SiLU and its slope.
+  static constexpr bool kIsPlain = !kHasScore && !kIsGiven<typename Config::ScoreGradient> && !kIsWeighted<Config> &&
+                                   !Config::kHasDScore && (Config::kHasSoftmax || kQueries <= kFragmentRows);
 
-  TREADLE_DEVICE BackwardScores(const Params& params, const Scalars& scalars, const KeyTile& tile,
-                                const QueryWalk& walk, int first_key, RowTerms terms)
+  template <class Walk>
+  TREADLE_DEVICE BackwardScores(const Params& params, const Scalars& scalars, const KeyTile& tile, const Walk& walk,
+                                int first_key, RowTerms terms)
       : params_(params),
         scalars_(scalars),
         terms_(terms),
         seen_(params.fixed.band.over(tile.queries, tile.keys).transposed()),
         first_key_(first_key),
+        key_half_((first_key - tile.first_key) / kSmallestBlock),
+        step_(walk.step()),
         points_{tile.batch,
                 {walk.head, walk.head},
                 {first_key + Scores::row(0), first_key + Scores::row(2)},
@@ -47,6 +53,25 @@ class BackwardScores {
     if (is_at_edge()) mask().apply(scores, 0);
   }
 
+  /// Without a softmax. It leaves the slopes in `scores`.
+  template <class T>
+  TREADLE_DEVICE void activate(Scores& scores, RegisterOperand<T, kQueries>& weights) {
+    const bool is_masked = is_at_edge();
+    if (is_masked) {
+      visible_ = mask();
+      visible_.apply(scores, 0);
+    }
+    Scores values;
+#pragma unroll
+    for (int i = 0; i < Scores::kRegisters; ++i) {
+      const Silu silu = fast_silu(scores[i] * (0.5F * scalars_.score_scale), scalars_.kept_scale);
+      values[i] = silu.value;
+      scores[i] = silu.slope;
+    }
+    weights = to_operand<T>(values);
+    if (is_masked) visible_.apply(scores, 0);
+  }
+
   /// The part of `transform` that needs no product, and so can run under one.
   TREADLE_DEVICE void prepare() {
     if (is_at_edge()) visible_ = mask();
@@ -60,13 +85,26 @@ class BackwardScores {
   TREADLE_DEVICE void differentiate(const Scores& probabilities, Scores& gradients) const {
 #pragma unroll
     for (int patch = 0; patch < kPatches; ++patch) {
-      const Patch centred = apply<function::Sub>(patch_of(gradients, patch), terms_of(patch, kQueries));
+      Patch centred = patch_of(gradients, patch);
+      if constexpr (Config::kHasSoftmax) centred = apply<function::Sub>(centred, terms_of(patch, kQueries));
       set_patch(gradients, patch, apply<function::Mul>(patch_of(probabilities, patch), centred));
     }
   }
 
   /// Both at once, with the problem's functions and dropout.
   TREADLE_DEVICE void transform(Scores& scores, Scores& gradients) const {
+    if constexpr (Config::kHasSoftmax)
+      through_softmax(scores, gradients);
+    else
+      through_silu(scores, gradients);
+  }
+
+ private:
+  static constexpr int kPatches = kQueries / kPatchColumns;
+  static constexpr int kQueryHalves = ceil_div(kQueries, kSmallestBlock);
+  using Points = PatchPoints<RowsAre::kKeys>;
+
+  TREADLE_DEVICE void through_softmax(Scores& scores, Scores& gradients) const {
 #pragma unroll
     for (int patch = 0; patch < kPatches; ++patch) {
       const auto points = points_.at(patch);
@@ -95,9 +133,32 @@ class BackwardScores {
     }
   }
 
- private:
-  static constexpr int kPatches = kQueries / kPatchColumns;
-  using Points = PatchPoints<RowsAre::kKeys>;
+  TREADLE_DEVICE void through_silu(Scores& scores, Scores& gradients) const {
+#pragma unroll
+    for (int patch = 0; patch < kPatches; ++patch) {
+      const auto points = points_.at(patch);
+      const Patch products = patch_of(scores, patch);
+      const Patch scaled = apply<function::Mul>(products, splat(scalars_.score_scale));
+      Patch halves = apply<function::Mul>(products, splat(0.5F * scalars_.score_scale));
+      if constexpr (kHasScore) halves = apply<function::Mul>(evaluate(params_.score, points, scaled), splat(0.5F));
+      Patch values, slopes;
+#pragma unroll
+      for (int i = 0; i < Patch::kCount; ++i) {
+        const bool is_kept =
+            visible_.keeps(patch * Patch::kCount + i) && !(kHasScore && halves[i] <= Silu::kLowest / 2);
+        const Silu silu = fast_silu(halves[i], scalars_.kept_scale);
+        values[i] = is_kept ? silu.value : 0.0F;
+        slopes[i] = is_kept ? silu.slope : 0.0F;
+      }
+      set_patch(scores, patch, weighted<Config>(params_, points, drawn_[patch], values));
+      if constexpr (Config::kForKeys) {
+        const Patch outer =
+            apply<function::Mul>(weighted<Config>(params_, points, drawn_[patch], slopes), patch_of(gradients, patch));
+        if constexpr (Config::kHasDScore) store_score_gradients(points, outer);
+        set_patch(gradients, patch, inner_gradients(points, scaled, slopes, outer));
+      }
+    }
+  }
 
   TREADLE_DEVICE Patch terms_of(int patch, int first) const {
     using Pair = Vec<float, 2>;
@@ -107,11 +168,26 @@ class BackwardScores {
     return make_vec<Patch::kCount>([&](int i) { return pairs[i / 4][i % 2]; });
   }
 
-  /// Queries that do not exist have Stats of +inf, so only a function, which may give NaN there, needs them masked.
+  /// With nothing to apply in them, partial squares are full.
+  TREADLE_DEVICE bool is_partial(int query_half) const {
+    return kHasPartialBlocks<Config> && step_.is(query_half, key_half_, BlockKind::kPartial);
+  }
+  TREADLE_DEVICE bool is_full(int query_half) const {
+    return step_.is(query_half, key_half_, BlockKind::kFull) ||
+           (!kHasPartialBlocks<Config> && step_.is(query_half, key_half_, BlockKind::kPartial));
+  }
+  TREADLE_DEVICE bool is_all_full() const { return !kIsSparse || (is_full(0) && is_full(kQueryHalves - 1)); }
+
+  static TREADLE_DEVICE Mask<kQueries> squares(bool first, bool last) {
+    const Range columns{first ? 0 : kSmallestBlock, last ? kQueries : kSmallestBlock};
+    return {columns, columns};
+  }
+
+  /// Queries that do not exist have no weight, so only a function, which may give NaN there, needs them masked.
   TREADLE_DEVICE bool is_at_edge() const {
     const Range clear = seen_.keys_of_all({first_key_, first_key_ + kFragmentRows});
     const int first = points_.first_column;
-    return first_key_ + kFragmentRows > seen_.queries || first < clear.begin ||
+    return !is_all_full() || first_key_ + kFragmentRows > seen_.queries || first < clear.begin ||
            (kIsPlain ? min(first + kQueries, seen_.keys) : first + kQueries) > clear.end;
   }
 
@@ -121,7 +197,13 @@ class BackwardScores {
       return key < seen_.queries ? Range{queries.begin - points_.first_column, queries.end - points_.first_column}
                                  : Range{};
     };
-    return {kept(points_.rows[0]), kept(points_.rows[1])};
+    const Mask<kQueries> band{kept(points_.rows[0]), kept(points_.rows[1])};
+    if (is_all_full()) return band;
+    constexpr int kLast = kQueryHalves - 1;
+    Mask<kQueries> listed = squares(is_full(0), is_full(kLast));
+    if (is_partial(0) || is_partial(kLast))
+      listed = listed ^ (squares(is_partial(0), is_partial(kLast)) & partial_mask<Config, kQueries>(params_, points_));
+    return band & listed;
   }
 
   /// A masked score has no gradient, even where its function has an infinite slope.
@@ -152,7 +234,8 @@ class BackwardScores {
   const Scalars& scalars_;
   RowTerms terms_;
   Visibility seen_;  // From the keys: its `queries` count keys, and its `keys` queries.
-  int first_key_;
+  int first_key_, key_half_;
+  ListedStep step_;
   Points points_;
   Mask<kQueries> visible_;
   Points::Drawn drawn_[kPatches] = {};

@@ -1,6 +1,7 @@
 // The backward kernel's shared memory. The host's Tiling counts the same.
 #pragma once
 
+#include "attention/hopper/block_lists.cuh"
 #include "attention/hopper/loader.cuh"
 #include "attention/hopper/query_sums.cuh"
 #include "attention/hopper/store.cuh"
@@ -37,7 +38,7 @@ struct BackwardStorage {
   static constexpr int kConsumerWarps = kBackwardConsumers * kWarpgroupWarps;
   static constexpr bool kHasSenders = Config::kForKeys && QuerySums::kHasSender;
   template <int kStages>
-  using Pipe = Pipeline<kStages, kConsumerWarps>;
+  using Pipe = Pipeline<kStages, kConsumerWarps, 1, Config::kIsLean>;
   /// Each consumer's columns of K, for dQ, are whole panels.
   using KeyBlock =
       SharedTile<T, kBackwardKeys, Config::kFeatures, widest_swizzle(QueryPart<Config>::kColumns * sizeof(T))>;
@@ -49,7 +50,8 @@ struct BackwardStorage {
   using ScoreGradients = Staged<SharedTile<T, kBackwardKeys, Config::kQueries>, 2>;
   using RowTerms = Staged<SharedArray<float, 2 * Config::kQueries>, Config::kQueryStages>;
   using AllQuerySums = Staged<QuerySums, kBackwardConsumers>;
-  using Tiles = Mailbox<KeyTile, kConsumerWarps + (kHasSenders ? kBackwardConsumers : 0)>;
+  using Tiles =
+      Mailbox<typename Config::Walk::Tile, kConsumerWarps + (kHasSenders ? kBackwardConsumers : 0), Config::kIsLean>;
 
   SharedAllocator allocator;
   Keys k = allocator.take<Keys>();

@@ -3,7 +3,7 @@
 // Config has the sizes of a tile (kRows, kKeys, kFeatures, kValueFeatures), the depths of the pipelines, the element
 // types, the expressions of attention/functions.cuh, and these policies:
 //   Schedule               WholeTiles or SplitTiles
-//   Walk                   BandWalk or BlockMaskWalk
+//   Walk                   BandWalk, BlockMaskWalk or ListedKeyWalk
 //   KeyLoader, ValueLoader ContiguousKeys or PagedKeys
 //   OutputStore            VectorStore, PairStore or ElementStore
 #pragma once
@@ -18,7 +18,7 @@ struct Forward {
   using Params = WithFunctions<ForwardLaunch, Config>;
   static constexpr int kConsumers = Storage::kConsumers;
   static constexpr int kThreads = (1 + kConsumers) * kWarpgroupThreads;
-  static constexpr int kBlocksPerSm = 1;
+  static constexpr int kBlocksPerSm = Config::kBlocksPerSm;
 
   static TREADLE_DEVICE void run(const Params& params) {
     const ForwardLaunch& p = params.fixed;
@@ -36,7 +36,7 @@ struct Forward {
 
     const int warpgroup = warpgroup_index();
     if (warpgroup == 0) {
-      if constexpr (kConsumers > 1) ptx::shrink_registers<kConsumers == 2 ? 40 : 32>();
+      if constexpr (kSharesRegisters) ptx::shrink_registers<kConsumers == 3 ? 32 : 40>();
       if (warp == 0) schedule_and_load_keys(p, shared);
       if (warp == 1) load_values(p, shared);
       if (warp == 2) load_queries(p, shared);
@@ -46,7 +46,7 @@ struct Forward {
         write_padding(p);
       }
     } else {
-      if constexpr (kConsumers > 1) ptx::grow_registers<kConsumers == 2 ? 232 : 160>();
+      if constexpr (kSharesRegisters) ptx::grow_registers<kConsumers == 1 ? 216 : kConsumers == 2 ? 232 : 160>();
       ForwardConsumer<Config, Schedule::kSplits>(params, shared, warpgroup - 1).run();
     }
   }
@@ -54,6 +54,7 @@ struct Forward {
  private:
   using Schedule = typename Config::Schedule;
   using Walk = typename Config::Walk;
+  static constexpr bool kSharesRegisters = kConsumers * kBlocksPerSm > 1;
   /// Split tiles read each key once.
   static constexpr auto kKeyHint = Schedule::kSplits ? ptx::CacheHint::kEvictFirst : ptx::CacheHint::kNormal;
 

@@ -2,7 +2,8 @@
 #pragma once
 
 #include "attention/hopper/forward_storage.cuh"
-#include "attention/hopper/scores.cuh"
+#include "attention/hopper/partial_blocks.cuh"
+#include "attention/hopper/silu.cuh"
 #include "attention/hopper/softmax.cuh"
 
 namespace treadle::kernels::attention::hopper {
@@ -18,6 +19,7 @@ class ForwardConsumer {
   static constexpr int kKeys = Config::kKeys;
   static constexpr int kConsumers = Storage::kConsumers;
   static constexpr bool kHasScore = kIsGiven<typename Config::Score>;
+  static constexpr bool kHasSoftmax = Config::kHasSoftmax;
   static constexpr bool kTakesTurns = kConsumers == 2 && !kIsWeighted<Config>;
   static constexpr bool kIsShortOfRegisters = kConsumers > 2 || Config::kFeatures + Config::kValueFeatures > 256;
   using Scores = Accumulator<kKeys>;
@@ -70,7 +72,9 @@ class ForwardConsumer {
     else
       return ScaledExponent{ptx::max_nan(ptx::abs(scalars_.score_scale) * kLog2E, 0x1p-120F)};
   }
-  TREADLE_DEVICE bool negates() const { return !kHasScore && scalars_.score_scale < 0; }
+  TREADLE_DEVICE bool negates() const { return kHasSoftmax && !kHasScore && scalars_.score_scale < 0; }
+  /// The score that has no weight.
+  static TREADLE_DEVICE float removed() { return kHasSoftmax ? -float_infinity() : 0.0F; }
 
   TREADLE_DEVICE Row row_in(const QueryTile& tile, int row) const {
     row += kFragmentRows * index_;
@@ -129,7 +133,7 @@ class ForwardConsumer {
       const bool is_last = block + 1 == tile.blocks;
       shared_.k_pipe.release(k_stage_);
       if (!Config::kHoldsQueries && is_last) shared_.q_pipe.release(q_stage_);
-      exponentiate(tile, block == 0);
+      exponentiate(tile, walk, block == 0);
       if (is_last) return;
       const int v_stage = start_sums(block > 0);
       k_stage_ = shared_.k_pipe.wait();
@@ -140,16 +144,18 @@ class ForwardConsumer {
     }
   }
 
-  TREADLE_DEVICE void exponentiate(const QueryTile& tile, bool is_first) {
+  TREADLE_DEVICE void exponentiate(const QueryTile& tile, const Walk& walk, bool is_first) {
     const Points points = points_of(tile);
     if constexpr (Config::kHasBias) own_bias().wait();
     if constexpr (kHasScore) {
 #pragma unroll
       for (int patch = 0; patch < kKeys / kPatchColumns; ++patch) {
         const Patch scaled = apply<function::Mul>(patch_of(scores_, patch), splat(scalars_.score_scale));
-        set_patch(scores_, patch,
-                  evaluate(params_.score, points.at(patch), scaled, {},
-                           Config::kHasBias ? own_bias().patch(patch) : EarlyValues<Patch::kCount>{}));
+        Patch values = evaluate(params_.score, points.at(patch), scaled, {},
+                                Config::kHasBias ? own_bias().patch(patch) : EarlyValues<Patch::kCount>{});
+        if constexpr (!kHasSoftmax)
+          values = make_vec<Patch::kCount>([&](int i) { return values[i] <= Silu::kLowest ? removed() : values[i]; });
+        set_patch(scores_, patch, values);
       }
     }
     if (key_ < unmasked_.begin || key_ + kKeys > unmasked_.end) {
@@ -162,15 +168,22 @@ class ForwardConsumer {
         const Range keys = tile.visible.keys_of({query, query + 1});
         return Range{keys.begin - key_, keys.end - key_};
       };
-      Mask<kKeys>(kept(points.rows[0]), kept(points.rows[1])).apply(scores_, -float_infinity());
+      Mask<kKeys>(kept(points.rows[0]), kept(points.rows[1])).apply(scores_, removed());
+    }
+    if constexpr (kHasPartialBlocks<Config>) {
+      if (walk.is_partial()) partial_mask<Config, kKeys>(params_, points).apply(scores_, removed());
     }
     // A first try would compile the caller's dropout mask in twice.
     const bool is_exact = kIsGiven<typename Config::Weight> || p_.tracks_maxima;
-    wait_turn();
-    softmax_.add(scores_, exponent(), is_first, is_exact, probabilities_, sums_, [&](int patch, const Patch& powers) {
+    const auto weigh = [&](int patch, const Patch& values) {
       const Points here = points.at(patch);
-      return weighted<Config>(params_, here, here.draw(p_.dropout, scalars_), powers);
-    });
+      return weighted<Config>(params_, here, here.draw(p_.dropout, scalars_), values);
+    };
+    wait_turn();
+    if constexpr (kHasSoftmax)
+      softmax_.add(scores_, exponent(), is_first, is_exact, probabilities_, sums_, weigh);
+    else
+      apply_silu(scores_, kHasScore ? 1.0F : scalars_.score_scale, probabilities_, weigh);
     pass_turn();
     if constexpr (Config::kNotesPeaks) softmax_.note_peaks(probabilities_);
   }
@@ -193,7 +206,7 @@ class ForwardConsumer {
     }
 
     const RowSoftmax keys_only = total;
-    const float own = exists ? complete(p_, row.head, total) : 0.0F;
+    const float own = exists ? complete<kHasSoftmax>(p_, row.head, total) : 0.0F;
     const float other = ptx::shuffle_xor(own, 1);
     const float to_probability[] = {lane % 2 ? other : own, lane % 2 ? own : other};
     const float factors[] = {to_probability[0] * scalars_.kept_scale, to_probability[1] * scalars_.kept_scale};

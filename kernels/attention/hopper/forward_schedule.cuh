@@ -14,6 +14,11 @@ struct alignas(16) QueryTile {
   Visibility visible;  ///< Its queries end with the tile's.
   int top_key;         ///< The first key of the highest block, where the walk starts.
   int slot;            ///< Where a part of a split tile goes.
+
+  TREADLE_DEVICE void see_nothing() {
+    blocks = 1;
+    visible.keys = 0;
+  }
 };
 
 /// A tile with all the blocks of keys that the band leaves to `queries`.
@@ -112,7 +117,7 @@ class SplitTiles {
 };
 
 // A walk goes down through a tile's blocks of keys. `prepare` fits a scheduled tile to it, and `next` gives the first
-// key of each block in turn. Whole warps call both.
+// key of each block in turn. Whole warps call both. `is_partial` is about the latest block.
 
 template <int kKeys>
 class BandWalk {
@@ -122,6 +127,8 @@ class BandWalk {
   TREADLE_DEVICE explicit BandWalk(const QueryTile& tile) : key_(tile.top_key + kKeys) {}
 
   TREADLE_DEVICE int next(const ForwardLaunch&, const QueryTile&) { return key_ -= kKeys; }
+
+  TREADLE_DEVICE bool is_partial() const { return true; }
 
  private:
   int key_;
@@ -138,10 +145,7 @@ class BlockMaskWalk {
     for (int block = ptx::lane_index(); block < tile.blocks; block += kWarpThreads)
       kept += keeps(p, tile, tile.top_key - block * kKeys);
     tile.blocks = ptx::redux_add(kept);
-    if (tile.blocks == 0) {
-      tile.blocks = 1;
-      tile.visible.keys = 0;
-    }
+    if (tile.blocks == 0) tile.see_nothing();
   }
 
   TREADLE_DEVICE explicit BlockMaskWalk(const QueryTile& tile) : top_(tile.top_key + kWarpThreads * kKeys) {}
@@ -156,6 +160,8 @@ class BlockMaskWalk {
     pending_ &= pending_ - 1;
     return top_ - lane * kKeys;
   }
+
+  TREADLE_DEVICE bool is_partial() const { return true; }
 
  private:
   static TREADLE_DEVICE bool keeps(const ForwardLaunch& p, const QueryTile& tile, int key) {

@@ -104,13 +104,13 @@ class PagedKeys {
 };
 
 /// Carries a struct of a multiple of 16 bytes from one warp to kReaders others. Whole warps call `send` and `receive`.
-template <class Message, int kReaders>
+template <class Message, int kReaders, bool kCounts = false>
 class Mailbox {
   static constexpr int kStages = 4;
   static constexpr int kParts = sizeof(Message) / 16;
   using Part = Vec<uint32_t, 4>;
   using Slots = SharedArray<Part, kStages * kParts>;
-  using Pipe = Pipeline<kStages, kReaders>;
+  using Pipe = Pipeline<kStages, kReaders, 1, kCounts>;
   struct Parts {
     Part parts[kParts];
   };

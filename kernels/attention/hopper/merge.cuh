@@ -33,7 +33,7 @@ struct Merge {
       Sums sums{};
       const RowSoftmax keys_only = add_pieces(p, owner, tile.pieces, index, feature, sums);
       RowSoftmax total = keys_only;
-      const float factor = complete(p, row.head, total);
+      const float factor = complete<Config::kHasSoftmax>(p, row.head, total);
       extremes.add_row(keys_only, factor);
       if (feature == 0) store_statistics(p, row, total);
       const int64_t start = row_of(p.o, row.batch, row.head, row.query);

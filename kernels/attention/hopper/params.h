@@ -64,6 +64,51 @@ struct Packing {
   TREADLE_HOST_DEVICE int query_of(int row) const { return head_of(row) < heads ? row >> log2 : kMaxLength; }
 };
 
+/// A block that a tile is to meet, and the kind of each square of kSmallestBlock tokens in their scores.
+struct ListedStep {
+  int bits;
+
+  static TREADLE_HOST_DEVICE ListedStep of_block(int block) { return {block << 8}; }
+  static TREADLE_HOST_DEVICE ListedStep all_partial() { return {kPartialBits}; }
+
+  TREADLE_HOST_DEVICE void set(int query_half, int key_half, BlockKind kind) {
+    bits |= int(kind) << (4 * key_half + 2 * query_half);
+  }
+  TREADLE_HOST_DEVICE bool is(int query_half, int key_half, BlockKind kind) const {
+    return (bits >> 4 * key_half & int(kind) << 2 * query_half) != 0;
+  }
+  TREADLE_HOST_DEVICE int block() const { return bits >> 8; }
+  TREADLE_HOST_DEVICE bool is_empty() const { return (bits & 0xFF) == 0; }
+  TREADLE_HOST_DEVICE bool has_partial() const { return (bits & kPartialBits) != 0; }
+
+ private:
+  static constexpr int kPartialBits = 0x55;
+};
+
+/// A list for each tile of each head of the block map: a count, so many ListedSteps, and zeros for walks to read ahead.
+struct BlockLists {
+  static constexpr int kOverrun = 3;
+
+  int* entries;
+  /// For lists of queries, at a list's start plus a block's number: how many tiles of keys meet that block earlier.
+  int* turns;
+  int batches;  ///< 1 if they all share their lists.
+  int heads, tiles;
+  int tile_log2;  ///< Of the tokens in a tile.
+  int pitch;
+
+  TREADLE_HOST_DEVICE int count() const { return batches * heads * tiles; }
+  TREADLE_HOST_DEVICE int start_of(int batch, int map_head, int token) const {
+    return ((min(batch, batches - 1) * heads + map_head) * tiles + (token >> tile_log2)) * pitch;
+  }
+};
+
+struct ListProblem : Problem {
+  static constexpr int kThreads = 256;
+
+  BlockLists lists;
+};
+
 struct ForwardLaunch : ForwardProblem {
   ClippedMap q_map, k_map, v_map;
   ItemOrder order;
@@ -73,6 +118,7 @@ struct ForwardLaunch : ForwardProblem {
   int query_alignment;  ///< A power of two that divides the first query of every tile.
   int key_alignment;    ///< A power of two that divides the first key of every block.
   bool tracks_maxima;   ///< An output depends on each row's largest score.
+  BlockLists lists;
 };
 
 inline constexpr int kBackwardKeys = 128;
@@ -89,6 +135,7 @@ struct BackwardLaunch : BackwardProblem {
   float* row_terms;   ///< Per entry: each row's Stats as a power of two, then each row's dO . O.
   float* d_q_sums;    ///< Per entry: the consumers' accumulators, as their threads hold them.
   int* turns;         ///< Per entry: how many blocks of keys have been added.
+  BlockLists lists;
 };
 
 /// Adds up the fp32 parts of dK or dV that the items of one head have left.

@@ -61,10 +61,11 @@ class StagedQuerySums {
     ptx::sync_warp();
   }
 
-  TREADLE_DEVICE void send(const BackwardLaunch& p, const KeyTile& tile, const QueryWalk& walk, int consumer) {
+  template <class Walk>
+  TREADLE_DEVICE void send(const BackwardLaunch& p, const typename Walk::Tile& tile, const Walk& walk, int consumer) {
     const int64_t entry = walk.entry(p, tile);
     int* counter = p.turns + entry * kTurnsPerEntry + consumer;
-    const int turn = walk.turn<Config::kQueries>(p, tile);
+    const int turn = Config::kIsOrdered ? walk.template turn<Config::kQueries>(p, tile) : 0;
     if (Config::kIsOrdered && turn > 0) wait_for_turn(counter, turn);
     const Stage stage = pipe_.wait();
     ptx::fence_proxy_async();  // Here, so that the consumer need not wait for its stores to land.
@@ -105,11 +106,12 @@ class DirectQuerySums {
 
   TREADLE_DEVICE void initialize() const {}
 
-  TREADLE_DEVICE void add(const BackwardLaunch& p, const KeyTile& tile, const QueryWalk& walk, int consumer,
+  template <class Walk>
+  TREADLE_DEVICE void add(const BackwardLaunch& p, const typename Walk::Tile& tile, const Walk& walk, int consumer,
                           const typename Part::Sums& sums) {
     const int64_t entry = walk.entry(p, tile);
     int* counter = p.turns + entry * kTurnsPerEntry + consumer * kWarpgroupWarps + warp_in_warpgroup();
-    const int turn = walk.turn<Config::kQueries>(p, tile);
+    const int turn = Config::kIsOrdered ? walk.template turn<Config::kQueries>(p, tile) : 0;
     auto* quads = reinterpret_cast<typename Part::Quad*>(Part::sums_of(p, entry, consumer)) + Part::place_of(0);
     if (Config::kIsOrdered && turn == 0) {
 #pragma unroll

@@ -41,9 +41,35 @@ class Mask {
     }
   }
 
+  static TREADLE_DEVICE Mask of_nothing() {
+    return Mask{} ^ Mask {};
+  }
+
   TREADLE_DEVICE bool keeps(int i) const {
-    const int place = i / 4 * 2 + i % 2;
-    return bits_[Accumulator<kColumns>::row_half(i)][place / 32] & 1U << place % 32;
+    return bits_[Accumulator<kColumns>::row_half(i)][place_of(i) / 32] & 1U << place_of(i) % 32;
+  }
+
+  TREADLE_DEVICE void keep_if(int i, bool is_kept) {
+    bits_[Accumulator<kColumns>::row_half(i)][place_of(i) / 32] |= uint32_t(is_kept) << place_of(i) % 32;
+  }
+
+  /// Adds what `patch` keeps as columns 16 * index and on. The index need not be a constant.
+  TREADLE_DEVICE void insert(int index, const Mask<16>& patch) {
+#pragma unroll
+    for (int i = 0; i < 2 * kWords; ++i)
+      bits_[i % 2][i / 2] |= kWords == 1 || index / 8 == i / 2 ? patch.bits_[i % 2][0] << index % 8 * 4 : 0;
+  }
+
+  TREADLE_DEVICE void flip_before(int half, int column) {
+#pragma unroll
+    for (int word = 0; word < kWords; ++word) bits_[half][word] ^= bits_before(column, word);
+  }
+
+  TREADLE_DEVICE Mask operator&(const Mask& other) const {
+    return combined(other, [](uint32_t a, uint32_t b) { return a & b; });
+  }
+  TREADLE_DEVICE Mask operator^(const Mask& other) const {
+    return combined(other, [](uint32_t a, uint32_t b) { return a ^ b; });
   }
 
   TREADLE_DEVICE void apply(Accumulator<kColumns>& values, float fill) const {
@@ -57,7 +83,20 @@ class Mask {
   }
 
  private:
+  template <int>
+  friend class Mask;
+
   static constexpr int kWords = ceil_div(kColumns / kLanesPerRow, 32);
+
+  static TREADLE_DEVICE constexpr int place_of(int i) { return i / 4 * 2 + i % 2; }
+
+  template <class Combine>
+  TREADLE_DEVICE Mask combined(Mask other, Combine combine) const {
+#pragma unroll
+    for (int i = 0; i < 2 * kWords; ++i)
+      other.bits_[i % 2][i / 2] = combine(bits_[i % 2][i / 2], other.bits_[i % 2][i / 2]);
+    return other;
+  }
 
   static TREADLE_DEVICE uint32_t bits_before(int column, int word) {
     const int shifted = column - lane_column();
@@ -112,6 +151,26 @@ struct PatchPoints {
       return {{batch, heads[half], row, column}, inside};
     else
       return {{batch, heads[half], column, row}, inside};
+  }
+
+  /// Whether the queries (axis 2) or the keys (axis 3) are the rows.
+  template <int kAxis>
+  static constexpr bool kIsOfRows = (kAxis == 2) == (kRowsAre == RowsAre::kQueries);
+
+  /// The first point with the same query, or key, as point i.
+  template <int kAxis>
+  static TREADLE_DEVICE constexpr int first_like(int i) {
+    return kIsOfRows<kAxis> ? i & 2 : i & ~2;
+  }
+
+  /// Point i, with only the coordinates that tell its query, or its key.
+  template <int kAxis>
+  TREADLE_DEVICE Point<4> along(int i) const {
+    const Point<4> point = (*this)[i];
+    const int token = point.coordinates[kAxis];
+    const bool inside = token < (kIsOfRows<kAxis> ? row_count : column_count);
+    return kAxis == 2 ? Point<4>{{batch, point.coordinates[1], token, 0}, inside}
+                      : Point<4>{{batch, 0, 0, token}, inside};
   }
 
   /// The random bits for `drop`. The patch must be one of Dropout's tiles, in one head.

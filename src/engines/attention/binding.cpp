@@ -51,14 +51,18 @@ Expression with_reciprocals(const Expression& expression) {
 ChooseAccess access_for(const Functions& functions, std::string_view name, const Expression& expression) {
   if (name == "Scalars") return general_access;
   const Operand* read_early = name == "Score" && functions.fetches_bias ? bias_of(expression) : nullptr;
-  return [takes_pairs = functions.takes_key_pairs, read_early](const Operand& operand) -> OperandAccess {
+  return [functions, read_early](const Operand& operand) -> OperandAccess {
     const View& view = operand.view;
-    if (operand.role != Operand::Role::kLoad || bits_of(view.dtype) < 8) return general_access(operand);
-    if (std::all_of(view.strides.begin() + 1, view.strides.end(), [](int64_t stride) { return stride == 0; })) {
-      return {"ScoreAccess::kUniform"};
-    }
+    const bool is_load = operand.role == Operand::Role::kLoad && bits_of(view.dtype) >= 8;
+    if (!is_load && operand.role != Operand::Role::kIndex) return general_access(operand);
+    const bool is_of_key = view.strides[kHeadAxis] == 0 && view.strides[kTokenAxis] == 0;
+    const bool is_of_query = view.strides[kFeatureAxis] == 0;
+    if (is_load && is_of_key && is_of_query) return {"ScoreAccess::kUniform"};
     if (&operand == read_early) return {"ScoreAccess::kEarly", kBiasVector * element_bytes(view)};
-    if (takes_pairs && has_key_vectors(operand, 2)) return {"ScoreAccess::kKeyPairs", 2 * element_bytes(view)};
+    if (functions.shares_reads && is_of_query) return {"ScoreAccess::kOfQuery"};
+    if (functions.shares_reads && is_of_key) return {"ScoreAccess::kOfKey"};
+    if (functions.takes_key_pairs && has_key_vectors(operand, 2))
+      return {"ScoreAccess::kKeyPairs", 2 * element_bytes(view)};
     return general_access(operand);
   };
 }

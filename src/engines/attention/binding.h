@@ -58,6 +58,8 @@ struct Functions {
   /// Whether the kernel itself fetches the bias_of the score.
   bool fetches_bias = false;
   const Expression* mask = nullptr;
+  /// Whether the kernel's points have `first_like` and `along`, as PatchPoints does.
+  bool shares_reads = false;
 
   static Functions of(const Attention& anchor);
   static Functions of(const AttentionBackward& anchor);

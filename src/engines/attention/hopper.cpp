@@ -5,6 +5,8 @@
 #include <limits>
 #include <utility>
 
+#include "engines/attention/block_lists.h"
+
 namespace treadle::attention {
 namespace {
 
@@ -65,12 +67,12 @@ std::string obstacle(const Attention& anchor) {
     return format("tensor '{}' has a head size of {}, and the most is {}", tensor->view.name, tensor->features(),
                   kLargestHead);
   }
-  if (anchor.is_sparse() || !anchor.has_softmax) return "it is sparse, or has no softmax";
   if (volume(anchor.score_dims()) == 0) return "there are no scores";
   const int64_t tokens = std::max(anchor.queries.capacity, anchor.keys.capacity);
   if (anchor.batches() * anchor.heads() > std::numeric_limits<int>::max() / 2 / ceil_div(tokens, kWarpgroupRows)) {
     return "it has too many tiles to number with 32 bits";
   }
+  if (anchor.block_map && !BlockListPlan::fits(anchor)) return "it has too many blocks to number with 32 bits";
   return {};
 }
 

@@ -13,6 +13,8 @@ inline constexpr int kWarpgroupRows = 64;
 inline constexpr int kWarpgroupThreads = 128;
 inline constexpr int kLargestHead = 256;
 inline constexpr double kBytesPerMicrosecond = 2.9e6;
+/// What the estimate of each further variant of a kernel grows by, where the cost model cannot tell them apart.
+inline constexpr double kHandicapOfRank = 0.02;
 
 /// One warpgroup's StagingTile.
 inline constexpr int kStagingBytes = kWarpgroupRows * 128;

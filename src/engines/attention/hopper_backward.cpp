@@ -1,8 +1,9 @@
 // Chooses the tiles, the schedule and the workspace of Hopper's backward attention kernels.
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
-#include "engines/attention/hopper.h"
+#include "engines/attention/block_lists.h"
 
 namespace treadle {
 namespace attention {
@@ -31,16 +32,31 @@ struct Tiling {
   }
 };
 
+/// What tells the candidates apart.
+struct Variant {
+  bool is_ordered = false;
+  bool is_lean = false;
+  bool has_short_steps = false;  ///< Of 64 queries, where small heads otherwise take 128.
+
+  std::string suffix() const { return format("{}{}", is_ordered ? "_ordered" : "", is_lean ? "_lean" : ""); }
+};
+
+bool has_small_heads(const AttentionBackward& anchor) {
+  return std::max(anchor.q.features(), anchor.v.features()) <= 64;
+}
+
 /// Large heads take two passes, as the registers do not hold dK and dV together.
-Tiling choose_tiling(const AttentionBackward& anchor) {
+Tiling choose_tiling(const AttentionBackward& anchor, const Variant& variant) {
   const int64_t features = anchor.q.features();
   const int64_t largest = std::max(features, anchor.v.features());
   const Pass values{.for_keys = false, .stages_query_sums = false};
+  if (variant.has_short_steps)
+    return {64, 64, 64, {{.key_stages = 2, .value_stages = 2, .query_stages = 4, .gradient_stages = 4}}};
   if (largest <= 64) return {128, 64, 64, {{.key_stages = 2, .value_stages = 2}}};
   if (largest <= 128) return {64, 128, 128, {{.key_stages = 2}}};
   if (features <= 192 && anchor.v.features() <= 128) {
-    const bool is_plain =
-        !anchor.score && !anchor.score_gradient && !anchor.weight && !anchor.drop_probability && !anchor.d_score;
+    const bool is_plain = !anchor.score && !anchor.score_gradient && !anchor.weight && !anchor.drop_probability &&
+                          !anchor.d_score && anchor.has_softmax;
     if (is_plain) return {64, 192, 128, {{.gradient_stages = 1}}};
     return {64, 192, 128, {{.for_values = false, .gradient_stages = 1}, values}};
   }
@@ -53,7 +69,7 @@ Tiling choose_tiling(const AttentionBackward& anchor) {
 /// An item takes all the heads that share its keys, unless that leaves too few items to balance. Then the order of
 /// dK's sums would depend on the batch, so a deterministic problem never splits them.
 int64_t choose_heads_per_item(const AttentionBackward& anchor, const Target& target) {
-  const int64_t group = anchor.heads_per_group();
+  const int64_t group = std::gcd(anchor.heads_per_group(), anchor.heads_per_map());
   if (anchor.is_deterministic) return group;
   const int64_t head_items = anchor.batches() * anchor.heads() * ceil_div(anchor.keys.capacity, kBackwardKeys);
   int64_t heads = std::clamp<int64_t>(2 * head_items / (3 * target.sm_count), 1, group);
@@ -63,15 +79,19 @@ int64_t choose_heads_per_item(const AttentionBackward& anchor, const Target& tar
 
 class BackwardPlan {
  public:
-  BackwardPlan(const AttentionBackward& given, Dtype type, bool is_ordered, const Target& target)
+  BackwardPlan(const AttentionBackward& given, Dtype type, Variant variant, const Target& target)
       : given_(given),
         anchor_(given),
         scratch_(given.batches()),
-        tiling_(choose_tiling(given)),
+        tiling_(choose_tiling(given, variant)),
         heads_per_item_(choose_heads_per_item(given, target)),
-        is_ordered_(is_ordered) {
-    for (TokenTensor* tensor : {&anchor_.q, &anchor_.o, &anchor_.d_o})
-      scratch_.make_readable(*tensor, given.queries, type);
+        variant_(variant) {
+    for (TokenTensor* tensor : {&anchor_.q, &anchor_.d_o}) scratch_.make_readable(*tensor, given.queries, type);
+    if (given.has_softmax) {
+      scratch_.make_readable(anchor_.o, given.queries, type);
+    } else {
+      anchor_.o = anchor_.d_o;
+    }
     for (TokenTensor* tensor : {&anchor_.k, &anchor_.v}) scratch_.make_readable(*tensor, given.keys, type);
     for (TokenTensor* gradient : {&anchor_.d_k, &anchor_.d_v}) {
       if (gradient->heads() == item_heads()) continue;
@@ -91,18 +111,22 @@ class BackwardPlan {
     row_terms_ = allocate_words(entries * 2 * tiling_.queries);
     turns_ = allocate_words(entries * hopper::kTurnsPerEntry);
     query_sums_ = allocate_words(entries * tiling_.queries * tiling_.features);
+    if (given.block_map)
+      lists_.emplace(given, BlockListPlan::Shape{tiling_.queries, kBackwardKeys, true, variant.is_ordered}, scratch_);
   }
 
   Candidate candidate(const Target& target) const {
-    constexpr double kCostOfOrder = 1.06;
+    // Tiles with different lists do not reach a block of queries in their order, and then wait for each other.
+    const double cost_of_order = lists_ ? 2 : 1.06;
     const double flops = 2 * anchor_.visible_scores() * (3 * tiling_.features + 2 * tiling_.value_features);
     const double query_bytes = bytes_of(anchor_.q, anchor_.queries, anchor_.batches());
-    const double main = roofline_microseconds(flops, 4 * query_bytes, target) * (is_ordered_ ? kCostOfOrder : 1);
-    const double passes = roofline_microseconds(0, (is_ordered_ ? 5 : 7) * query_bytes, target);
-    return {.name = format("{}x{}{}", tiling_.queries, kBackwardKeys, is_ordered_ ? "_ordered" : ""),
+    const double main =
+        roofline_microseconds(flops, 4 * query_bytes, target) * (variant_.is_ordered ? cost_of_order : 1);
+    const double passes = roofline_microseconds(0, (variant_.is_ordered ? 5 : 7) * query_bytes, target);
+    return {.name = format("{}x{}{}", tiling_.queries, kBackwardKeys, variant_.suffix()),
             .microseconds = main + passes,
             .numerical_notes = notes_of(NumericalNote_t::TENSOR_CORE) |
-                               (is_ordered_ ? 0 : notes_of(NumericalNote_t::NONDETERMINISTIC)),
+                               (variant_.is_ordered ? 0 : notes_of(NumericalNote_t::NONDETERMINISTIC)),
             .scratch_bytes = scratch_.bytes(),
             .shared_bytes = tiling_.shared_bytes(tiling_.passes.front())};
   }
@@ -110,6 +134,7 @@ class BackwardPlan {
   std::vector<Action> emit() const {
     std::vector<Action> actions = preliminaries(anchor_);
     scratch_.append_copies(actions);
+    if (lists_) actions.emplace_back(lists_->call(anchor_));
     hopper::BackwardLaunch params{};
     Binder binder(params);
     fill(binder, params);
@@ -157,6 +182,7 @@ class BackwardPlan {
     binder.point(params.row_terms, row_terms_, kVectorBytes);
     binder.point(params.d_q_sums, query_sums_, kVectorBytes);
     binder.point(params.turns, turns_, sizeof(int));
+    if (lists_) lists_->fill(binder, params.lists);
   }
 
   StructWriter shapes() const {
@@ -173,8 +199,9 @@ class BackwardPlan {
 
   KernelCall prepare_call(const Arguments& arguments) const {
     StructWriter config = shapes().type("Q", anchor_.q.view.dtype).constant("kValueFeatures", tiling_.value_features);
-    config.constant("kHasScore", anchor_.score.has_value()).constant("kIsOrdered", is_ordered_);
-    config.constant("kHasDStats", anchor_.d_stats.has_value());
+    config.constant("kHasScore", anchor_.score.has_value()).constant("kIsOrdered", variant_.is_ordered);
+    config.constant("kHasDStats", anchor_.d_stats.has_value()).constant("kHasSoftmax", anchor_.has_softmax);
+    config.constant("kHasLists", lists_.has_value());
     return {source_of("hopper_attention_prepare", "hopper/backward_passes.cuh", "PrepareBackward", config.str()),
             pass_launch(arguments, 0)};
   }
@@ -203,12 +230,15 @@ class BackwardPlan {
     config.constant("kKeyStages", pass.key_stages).constant("kValueStages", pass.value_stages);
     config.constant("kQueryStages", pass.query_stages).constant("kGradientStages", pass.gradient_stages);
     config.constant("kHasAmax", anchor_.score_gradient_amax.has_value());
-    config.constant("kIsOrdered", is_ordered_).constant("kHasDropout", anchor_.drop_probability.has_value());
-    config.constant("kHasDScore", anchor_.d_score.has_value());
+    config.constant("kIsOrdered", variant_.is_ordered).constant("kHasDropout", anchor_.drop_probability.has_value());
+    config.constant("kHasDScore", anchor_.d_score.has_value()).constant("kHasSoftmax", anchor_.has_softmax);
+    config.constant("kHasIntervals", anchor_.key_intervals.has_value());
+    config.type("Walk", lists_ ? "ListedQueryWalk" : "QueryWalk").constant("kIsLean", variant_.is_lean);
     config.type("DScore", anchor_.d_score ? anchor_.d_score->view.dtype : Dtype::kFloat32);
     config.type("QuerySums", pass.stages_query_sums ? "StagedQuerySums<Config>" : "DirectQuerySums<Config>");
     config.type("KeyStore", store_for(anchor_.d_k).policy).type("ValueStore", store_for(anchor_.d_v).policy);
-    const Functions functions = Functions::of(anchor_);
+    Functions functions = Functions::of(anchor_);
+    functions.shares_reads = true;
     return {source_of("hopper_attention_backward", "hopper/backward.cuh", "Backward", functions.source(config)),
             {.blocks = blocks_,
              .threads = (1 + hopper::kBackwardConsumers) * kWarpgroupThreads,
@@ -240,11 +270,24 @@ class BackwardPlan {
   Scratch scratch_;
   Tiling tiling_;
   int64_t heads_per_item_;
-  bool is_ordered_;
+  Variant variant_;
   int64_t blocks_ = 0;
   std::optional<Address> first_blocks_;
+  std::optional<BlockListPlan> lists_;
   Address counters_, row_terms_, turns_, query_sums_;
 };
+
+/// The likeliest first.
+std::vector<Variant> variants_of(const AttentionBackward& anchor) {
+  const bool needs_registers =
+      anchor.score || anchor.score_gradient || anchor.weight || anchor.is_sparse() || !anchor.has_softmax;
+  std::vector<Variant> variants{{.is_lean = true}};
+  if (!needs_registers) variants.insert(variants.begin(), Variant{});
+  if (has_small_heads(anchor)) {
+    variants.insert(needs_registers ? variants.begin() : variants.end(), {.is_lean = true, .has_short_steps = true});
+  }
+  return variants;
+}
 
 Offer offer(const Step& step, const Target& target) {
   const auto* anchor = step.anchor<AttentionBackward>();
@@ -253,11 +296,17 @@ Offer offer(const Step& step, const Target& target) {
   if (!type) return decline("Q, K, V, O and dO must each be fp8 or the same 16-bit type");
   if (const std::string reason = obstacle(*anchor); !reason.empty()) return {.reason = reason};
   Offer result;
-  for (const bool is_ordered : {true, false}) {
-    if (!is_ordered && anchor->is_deterministic) continue;
-    const auto plan = std::make_shared<const BackwardPlan>(*anchor, *type, is_ordered, target);
-    result.candidates.push_back(plan->candidate(target));
-    result.candidates.back().emit = [plan] { return plan->emit(); };
+  double handicap = 1;
+  for (Variant variant : variants_of(*anchor)) {
+    for (const bool is_ordered : {true, false}) {
+      if (!is_ordered && anchor->is_deterministic) continue;
+      variant.is_ordered = is_ordered;
+      const auto plan = std::make_shared<const BackwardPlan>(*anchor, *type, variant, target);
+      result.candidates.push_back(plan->candidate(target));
+      result.candidates.back().microseconds *= handicap;
+      result.candidates.back().emit = [plan] { return plan->emit(); };
+    }
+    handicap += kHandicapOfRank;
   }
   return result;
 }

@@ -2,9 +2,10 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <numeric>
 #include <utility>
 
-#include "engines/attention/hopper.h"
+#include "engines/attention/block_lists.h"
 
 namespace treadle {
 namespace attention {
@@ -17,6 +18,7 @@ struct Tiling {
   bool holds_queries = false;  ///< In registers.
 
   bool has_bias = false;
+  int blocks_per_sm = 1;
 
   int consumers() const { return rows / kWarpgroupRows; }
   int fragment_registers() const {
@@ -59,6 +61,13 @@ int64_t keys_seen(const AttentionForward& anchor, int64_t queries) {
   return std::min(anchor.keys.capacity, int64_t{anchor.band.left} + anchor.band.right + queries - 1);
 }
 
+bool skips_blocks(const AttentionForward& anchor) { return anchor.block_mask || anchor.block_map; }
+
+/// The most queries that a tile may have, if it is to lie in one block of the map.
+int most_queries(const AttentionForward& anchor) {
+  return anchor.block_map ? std::gcd(anchor.block_map->query_block, 2 * kWarpgroupRows) : device::kMaxLength;
+}
+
 Tiling choose_tiling(const AttentionForward& anchor, int rows, hopper::Packing packing, const Target& target) {
   constexpr int kMostStages = 4;
   const auto query_bytes = static_cast<int>(treadle::bytes_of(anchor.q.view.dtype));
@@ -67,9 +76,15 @@ Tiling choose_tiling(const AttentionForward& anchor, int rows, hopper::Packing p
                 .value_features = head_class(anchor.v),
                 .query_bytes = query_bytes};
   const bool has_functions = anchor.score || anchor.weight || anchor.drop_probability;
-  const int most_registers = tiling.consumers() > 2 ? 128 : has_functions ? 176 : 192;
   const auto fits = [&](const Tiling& tried) {
-    return tried.fragment_registers() <= most_registers && tried.shared_bytes() <= target.shared_bytes_per_block;
+    constexpr int kReservedBytes = 1024;  // Of each block.
+    const int most_registers = (tried.consumers() > 2 ? 128
+                                : has_functions       ? 176
+                                                      : 192) -
+                               16 * (tried.blocks_per_sm - 1);
+    return tried.fragment_registers() <= most_registers &&
+           (tried.shared_bytes() + kReservedBytes) * tried.blocks_per_sm <=
+               target.shared_bytes_per_block + kReservedBytes;
   };
   const auto improve = [&](auto Tiling::* member, auto value) {
     Tiling tried = tiling;
@@ -77,11 +92,13 @@ Tiling choose_tiling(const AttentionForward& anchor, int rows, hopper::Packing p
     if (fits(tried)) tiling = tried;
   };
   tiling.keys = 64;
-  if (!anchor.block_mask) {
+  // A block map may leave a tile only one warpgroup. Another block's products then run under its exponentials.
+  if (anchor.block_map && tiling.consumers() == 1) improve(&Tiling::blocks_per_sm, 2);
+  if (!skips_blocks(anchor)) {
     for (const int keys : {80, 96}) improve(&Tiling::keys, keys);
   }
-  improve(&Tiling::keys, 128);
-  if (tiling.keys == 128 && tiling.consumers() == 2 && !anchor.block_mask && anchor.k.page_table == nullptr) {
+  if (!anchor.block_map || anchor.block_map->key_block % 128 == 0) improve(&Tiling::keys, 128);
+  if (tiling.keys == 128 && tiling.consumers() == 2 && !skips_blocks(anchor) && anchor.k.page_table == nullptr) {
     const int widest = tiling.value_features <= 64 ? 208 : 144;
     improve(&Tiling::keys, best_block_width(keys_seen(anchor, rows >> packing.log2), widest));
   }
@@ -100,7 +117,8 @@ int64_t tile_count(const AttentionForward& anchor, hopper::Packing packing, int 
 
 /// The packing that needs the fewest tiles. Block masks and dropout's cells are laid out for one head.
 hopper::Packing choose_packing(const AttentionForward& anchor, int rows) {
-  const int64_t group = anchor.block_mask || anchor.drop_probability ? 1 : anchor.heads_per_group();
+  const int64_t group =
+      anchor.block_mask || anchor.drop_probability ? 1 : std::gcd(anchor.heads_per_group(), anchor.heads_per_map());
   hopper::Packing best{1, 0};
   for (int heads = 2; heads <= std::min<int64_t>(group, kWarpgroupRows); ++heads) {
     const hopper::Packing tried{heads, static_cast<int>(std::bit_width(static_cast<unsigned>(heads - 1)))};
@@ -114,7 +132,7 @@ hopper::Packing choose_packing(const AttentionForward& anchor, int rows) {
 bool takes_three_consumers(const AttentionForward& anchor, hopper::Packing packing) {
   constexpr int kLong = 2048;
   const bool is_plain = !anchor.score && !anchor.weight && !anchor.drop_probability && !anchor.block_mask &&
-                        anchor.k.page_table == nullptr && anchor.v.page_table == nullptr;
+                        !anchor.is_sparse() && anchor.k.page_table == nullptr && anchor.v.page_table == nullptr;
   const int64_t largest_head = is_fp8(anchor.q.view.dtype) ? 128 : 64;
   return is_plain && std::max(anchor.q.features(), anchor.v.features()) <= largest_head &&
          anchor.queries.capacity << packing.log2 >= kLong && keys_seen(anchor, 1) >= kLong;
@@ -132,7 +150,7 @@ Tiling for_streaming(Tiling tiling) {
 bool has_certain_row(const AttentionForward& anchor) {
   const auto visible =
       anchor.band.over(static_cast<int>(anchor.queries.capacity), static_cast<int>(anchor.keys.capacity));
-  return !anchor.has_lengths() && !anchor.score && !anchor.sink && !anchor.block_mask &&
+  return !anchor.has_lengths() && !anchor.score && !anchor.sink && !anchor.block_mask && !anchor.is_sparse() &&
          visible.keys_of({0, 1}).size() == 1;
 }
 
@@ -154,10 +172,13 @@ class ForwardPlan {
 
     int rows = 2 * kWarpgroupRows;
     packing_ = choose_packing(anchor_, rows);
-    if (anchor_.queries.capacity << packing_.log2 <= kWarpgroupRows) rows = kWarpgroupRows;
+    if (anchor_.queries.capacity << packing_.log2 <= kWarpgroupRows || rows >> packing_.log2 > most_queries(anchor_)) {
+      rows = kWarpgroupRows;
+    }
     if (takes_three_consumers(anchor_, packing_)) rows = 3 * kWarpgroupRows;
     tiling_ = choose_tiling(anchor_, rows, packing_, target);
     tiles_ = tile_count(anchor_, packing_, tiling_.rows);
+    if (anchor_.block_map) lists_.emplace(anchor_, BlockListPlan::Shape{most_queries(anchor_), tiling_.keys}, scratch_);
     if (should_split(target)) {
       if (tiling_.consumers() == 1) tiling_ = for_streaming(tiling_);
       plan_split();
@@ -183,6 +204,7 @@ class ForwardPlan {
     if (certain_amax_) actions.emplace_back(Fill{certain_amax_->address(), 1, std::bit_cast<uint32_t>(1.0F)});
     if (counter_) actions.emplace_back(Fill{*counter_, 1, static_cast<uint32_t>(blocks_)});
     scratch_.append_copies(actions);
+    if (lists_) actions.emplace_back(lists_->call(anchor_));
 
     const Store store = store_for(anchor_.o);
     hopper::ForwardLaunch params{};
@@ -195,7 +217,7 @@ class ForwardPlan {
     fill_map(binder, params.v_map, params.v, anchor_.v, {tiling_.value_features, piece_rows(anchor_.v, tiling_.keys)});
 
     Functions functions = Functions::of(anchor_);
-    functions.takes_key_pairs = true;
+    functions.takes_key_pairs = functions.shares_reads = true;
     functions.fetches_bias = tiling_.has_bias;
     StructWriter config = configuration(store);
     actions.emplace_back(
@@ -232,7 +254,7 @@ class ForwardPlan {
     constexpr int kKeysPerQuery = 8;
     constexpr double kMergeMicroseconds = 6;
     constexpr double kBytesPerSmMicrosecond = 5e4;
-    if (anchor_.block_mask || anchor_.v.features() % 4 != 0) return false;
+    if (skips_blocks(anchor_) || anchor_.v.features() % 4 != 0) return false;
     if (key_blocks() * tiling_.keys < kKeysPerQuery * anchor_.queries.capacity) return false;
     if (tiles_ * key_blocks() > std::numeric_limits<int>::max() / 2) return false;
 
@@ -265,10 +287,10 @@ class ForwardPlan {
   /// are taken from a counter, which costs a launch to set.
   void plan_order(const Target& target) {
     constexpr int kTailRounds = 3;
-    blocks_ = std::min<int64_t>(sm_count_, tiles_);
+    blocks_ = std::min<int64_t>(int64_t{sm_count_} * tiling_.blocks_per_sm, tiles_);
     const bool has_ramp = std::max(anchor_.band.left, anchor_.band.right) >= anchor_.keys.capacity &&
                           std::min(anchor_.band.left, anchor_.band.right) < anchor_.keys.capacity;
-    const bool is_predictable = !anchor_.has_lengths() && !anchor_.block_mask;
+    const bool is_predictable = !anchor_.has_lengths() && !skips_blocks(anchor_);
 
     if (is_predictable && !has_ramp) {
       tail_ = 0;
@@ -295,12 +317,13 @@ class ForwardPlan {
       params.split.rows = tiling_.rows;
       params.split.lanes = split_->lanes;
     }
+    if (lists_) lists_->fill(binder, params.lists);
     params.packing = packing_;
-    params.query_alignment = anchor_.block_mask ? device::kMaskBlock : kWarpgroupRows >> packing_.log2;
-    params.key_alignment = anchor_.block_mask                ? tiling_.keys
-                           : anchor_.drop_probability        ? device::Dropout::kTile
-                           : anchor_.score || anchor_.weight ? kBiasVector
-                                                             : 1;
+    params.query_alignment = skips_blocks(anchor_) ? device::kMaskBlock : kWarpgroupRows >> packing_.log2;
+    params.key_alignment = anchor_.block_mask                                ? tiling_.keys
+                           : anchor_.drop_probability                        ? device::Dropout::kTile
+                           : anchor_.score || anchor_.weight || anchor_.mask ? kBiasVector
+                                                                             : 1;
     params.table_entries = std::numeric_limits<int>::max();
     for (const TokenTensor* tensor : {&anchor_.k, &anchor_.v}) {
       if (!tensor->page_table) continue;
@@ -320,21 +343,23 @@ class ForwardPlan {
     config.constant("kRows", tiling_.rows).constant("kKeys", tiling_.keys);
     config.constant("kFeatures", tiling_.features).constant("kValueFeatures", tiling_.value_features);
     config.constant("kStages", tiling_.stages).constant("kQueryStages", tiling_.query_stages);
-    config.constant("kHoldsQueries", tiling_.holds_queries);
-
-    config.constant("kHasBias", tiling_.has_bias);
-
+    config.constant("kHoldsQueries", tiling_.holds_queries).constant("kBlocksPerSm", tiling_.blocks_per_sm);
+    config.constant("kHasBias", tiling_.has_bias).constant("kHasSoftmax", anchor_.has_softmax);
+    config.constant("kHasIntervals", anchor_.key_intervals.has_value());
     config.constant("kHasDropout", anchor_.drop_probability.has_value());
     config.constant("kHasAmax", anchor_.output_amax || anchor_.probability_amax).constant("kNotesPeaks", notes_peaks());
     config.type("Schedule", split_ ? "SplitTiles<Config>" : "WholeTiles<Config>");
-    config.type("Walk", anchor_.block_mask ? "BlockMaskWalk<kKeys>" : "BandWalk<kKeys>");
+    config.type("Walk", lists_               ? "ListedKeyWalk<kKeys>"
+                        : anchor_.block_mask ? "BlockMaskWalk<kKeys>"
+                                             : "BandWalk<kKeys>");
     config.type("KeyLoader", loader(anchor_.k)).type("ValueLoader", loader(anchor_.v));
     return config.type("OutputStore", store.policy);
   }
 
   KernelCall merge_call(const hopper::ForwardLaunch& params, Arguments arguments) const {
     const Functions functions{.scalars = &anchor_.scalars};
-    StructWriter config = StructWriter("Config").type("O", anchor_.o.view.dtype);
+    StructWriter config =
+        StructWriter("Config").type("O", anchor_.o.view.dtype).constant("kHasSoftmax", anchor_.has_softmax);
     return {source_of("hopper_attention_merge", "hopper/merge.cuh", "Merge", functions.source(config)),
             {.blocks = blocks_ * params.split.merge_blocks(params.queries.capacity, packing_.log2),
              .threads = hopper::SplitWorkspace::kMergeThreads,
@@ -351,6 +376,7 @@ class ForwardPlan {
   std::optional<View> certain_amax_;
   std::optional<Address> counter_;
   std::optional<Split> split_;
+  std::optional<BlockListPlan> lists_;
 };
 
 Offer offer(const Step& step, const Target& target) {

@@ -39,22 +39,25 @@ void require_intervals(const Inference& op) {
 
 /// Counts the scores that the intervals keep in each block. The last row stands in for those beyond it.
 Value map_of_intervals(Value bounds, int64_t keys, BlockSize size) {
-  enum : int { kQueryBlockAxis = 2, kKeyBlockAxis, kRowAxis, kBoundAxis };
+  constexpr int kRowAxis = 4, kBoundAxis = 5;
   Builder& builder = *bounds.builder;
   const Dims given = bounds.dims();
   const int64_t queries = given[kTokenAxis];
   const int64_t rows = std::min<int64_t>(size.queries, queries);
   const Dims map{given[kBatchAxis], given[kHeadAxis], ceil_div(queries, size.queries), ceil_div(keys, size.keys)};
   const Dims box{map[0], map[1], map[2], map[3], rows, given.back()};
-  const auto at = [&](int axis) { return builder.coordinate(box, axis); };
   const auto number = [&](int64_t value) { return builder.integer_parameter(value, Dtype::kInt32); };
 
-  const Value query = minimum(at(kQueryBlockAxis) * number(size.queries) + at(kRowAxis), number(queries - 1));
-  const Value bound = gather(bounds, {at(kBatchAxis), at(kHeadAxis), query, at(kBoundAxis)});
-  const Value first = at(kKeyBlockAxis) * number(size.keys);
+  const View view = builder.stored(bounds);
+  const Dims& steps = view.strides;
+  const Value query = minimum(builder.index(box, {0, 0, size.queries, 0, 1, 0}), number(queries - 1));
+  const Value offset = builder.index(box, {steps[kBatchAxis], steps[kHeadAxis], 0, 0, 0, steps.back()}) +
+                       query * builder.integer_parameter(steps[kTokenAxis], Dtype::kInt64);
+  const Value bound = builder.gather(view, offset, builder.constant(1, Dtype::kBool));
+  const Value first = builder.index({1, 1, 1, map[3], 1, 1}, {0, 0, 0, size.keys, 0, 0});
   const Value past = minimum(first + number(size.keys), number(keys));
   const Value before = cast(minimum(maximum(bound, first), past) - first, Dtype::kInt64);
-  const Value kept = sum(broadcast(select(equal(at(kBoundAxis) % 2.0, 0.0), before, -before), box),
+  const Value kept = sum(broadcast(select(equal(builder.coordinate(box, kBoundAxis) % 2.0, 0.0), before, -before), box),
                          axis_bit(kRowAxis) | axis_bit(kBoundAxis));
   const Value all = cast(past - first, Dtype::kInt64) * number(rows);
   const Value some = select(equal(kept, all), kind(builder, BlockKind::kFull), kind(builder, BlockKind::kPartial));

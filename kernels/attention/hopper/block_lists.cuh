@@ -1,0 +1,174 @@
+// From a block map to the steps of each tile, and the walks that follow those lists. Each walk asks for an entry one
+// step before it needs it.
+#pragma once
+
+#include "attention/hopper/backward_schedule.cuh"
+#include "attention/hopper/forward_schedule.cuh"
+#include "attention/sparsity.cuh"
+
+namespace treadle::kernels::attention::hopper {
+
+/// Config has the kQueries and kKeys of a step, and kIsForKeys: whether a list belongs to a tile of keys, and names
+/// blocks of queries. A warp makes one list.
+template <class Config>
+struct ListBlocks {
+  static constexpr int kThreads = ListProblem::kThreads;
+  static constexpr int kBlocksPerSm = 1;
+  using Params = ListProblem;
+
+  static TREADLE_DEVICE void run(const Params& p) {
+    ptx::launch_dependents();
+    ptx::wait_for_prior_grid();
+    const BlockLists& lists = p.lists;
+    const int warp = ptx::block_index() * (kThreads / kWarpThreads) + warp_index();
+    if (warp < lists.count()) {
+      list(p, warp);
+    } else if (lists.turns && warp - lists.count() < lists.batches * lists.heads * query_tiles(p)) {
+      number_turns(p, warp - lists.count());
+    }
+  }
+
+ private:
+  static TREADLE_DEVICE int query_tiles(const Params& p) { return ceil_div(p.queries.capacity, Config::kQueries); }
+
+  /// `head` is one of the map's.
+  static TREADLE_DEVICE ListedStep step_at(const Params& p, const Visibility& visible, int batch, int head,
+                                           int query_tile, int key_tile) {
+    ListedStep step = ListedStep::of_block(Config::kIsForKeys ? query_tile : key_tile);
+#pragma unroll
+    for (int query_half = 0; query_half < Config::kQueries / kSmallestBlock; ++query_half) {
+      const int query = query_tile * Config::kQueries + query_half * kSmallestBlock;
+      const Range seen = visible.keys_of({query, query + kSmallestBlock});
+#pragma unroll
+      for (int key_half = 0; key_half < Config::kKeys / kSmallestBlock; ++key_half) {
+        const int key = key_tile * Config::kKeys + key_half * kSmallestBlock;
+        if (query < visible.queries && key < seen.end && key + kSmallestBlock > seen.begin)
+          step.set(query_half, key_half, kind_of_block(p.block_map, batch, head * p.block_map.group, query, key));
+      }
+    }
+    return step;
+  }
+
+  /// How many of the lanes before this one have their bit set.
+  static TREADLE_DEVICE int rank_in(uint32_t lanes) { return ptx::popc(lanes & ((1U << ptx::lane_index()) - 1)); }
+
+  /// From the top down, as the bands are walked.
+  static TREADLE_DEVICE void list(const Params& p, int index) {
+    const BlockLists& lists = p.lists;
+    const int tile = index % lists.tiles;
+    const int head = index / lists.tiles % lists.heads;
+    const int batch = index / lists.tiles / lists.heads;
+    const Visibility visible = visibility_of(p, batch);
+    int* const start = lists.entries + index * lists.pitch;
+    int count = 0;
+    const int others =
+        Config::kIsForKeys ? ceil_div(visible.queries, Config::kQueries) : ceil_div(visible.keys, Config::kKeys);
+    for (int top = others - 1; top >= 0; top -= kWarpThreads) {
+      const int other = top - ptx::lane_index();
+      ListedStep step{};
+      if (other >= 0)
+        step = step_at(p, visible, batch, head, Config::kIsForKeys ? other : tile, Config::kIsForKeys ? tile : other);
+      const uint32_t kept = ptx::ballot(!step.is_empty());
+      if (!step.is_empty()) ptx::store_global(start + 1 + count + rank_in(kept), step.bits);
+      count += ptx::popc(kept);
+    }
+    if (ptx::lane_index() == 0) ptx::store_global(start, count);
+    if (ptx::lane_index() < BlockLists::kOverrun) ptx::store_global(start + 1 + count + ptx::lane_index(), 0);
+  }
+
+  /// For one block of queries.
+  static TREADLE_DEVICE void number_turns(const Params& p, int index) {
+    const BlockLists& lists = p.lists;
+    const int query_tile = index % query_tiles(p);
+    const int sequence = index / query_tiles(p);
+    const int batch = sequence / lists.heads;
+    const Visibility visible = visibility_of(p, batch);
+    int count = 0;
+    for (int first = 0; first * Config::kKeys < visible.keys; first += kWarpThreads) {
+      const int key_tile = first + ptx::lane_index();
+      const bool is_kept = !step_at(p, visible, batch, sequence % lists.heads, query_tile, key_tile).is_empty();
+      const uint32_t kept = ptx::ballot(is_kept);
+      if (is_kept) {
+        ptx::store_global(lists.turns + (sequence * lists.tiles + key_tile) * lists.pitch + query_tile,
+                          count + rank_in(kept));
+      }
+      count += ptx::popc(kept);
+    }
+  }
+};
+
+/// The forward kernel's walk. The tile's `top_key` is where its first step lies in the lists, and `slot` is that step.
+template <int kKeys>
+class ListedKeyWalk {
+ public:
+  static TREADLE_DEVICE void prepare(const ForwardLaunch& p, QueryTile& tile) {
+    const int start = p.lists.start_of(tile.batch, tile.head / p.block_map.group, tile.first_query);
+    tile.blocks = ptx::load_global(p.lists.entries + start);
+    tile.slot = ptx::load_global(p.lists.entries + start + 1);
+    tile.top_key = start + 1;
+    if (tile.blocks == 0) tile.see_nothing();
+  }
+
+  TREADLE_DEVICE explicit ListedKeyWalk(const QueryTile& tile) : position_(tile.top_key), next_(tile.slot) {}
+
+  TREADLE_DEVICE int next(const ForwardLaunch& p, const QueryTile&) {
+    step_ = {uniform(next_)};
+    next_ = ptx::load_global(p.lists.entries + ++position_);
+    return step_.block() * kKeys;
+  }
+
+  TREADLE_DEVICE bool is_partial() const { return step_.has_partial(); }
+
+ private:
+  int position_, next_;
+  ListedStep step_{};
+};
+
+struct ListedKeyTile : KeyTile {
+  int list;  ///< Where it starts.
+  ListedStep first_steps[2];
+  int unused;
+};
+
+/// The backward kernel's walk.
+class ListedQueryWalk : public QueryWalk {
+ public:
+  using Tile = ListedKeyTile;
+
+  static TREADLE_DEVICE Tile prepare(const BackwardLaunch& p, const KeyTile& scheduled) {
+    Tile tile{scheduled};
+    if (tile.batch < 0) return tile;
+    tile.list = p.lists.start_of(tile.batch, tile.head / p.block_map.group, tile.first_key);
+    const auto entry = [&](int index) { return ptx::load_global(p.lists.entries + tile.list + index); };
+    tile.steps = entry(0) * p.heads_per_item;
+    tile.first_steps[0] = {entry(1)};
+    tile.first_steps[1] = {entry(2)};
+    tile.top_block = tile.first_steps[0].block();
+    return tile;
+  }
+
+  TREADLE_DEVICE explicit ListedQueryWalk(const Tile& tile)
+      : QueryWalk(tile), position_(tile.list + 2), step_(tile.first_steps[0]), next_(tile.first_steps[1].bits) {}
+
+  TREADLE_DEVICE ListedStep step() const { return step_; }
+
+  template <int kQueries>
+  TREADLE_DEVICE int turn(const BackwardLaunch& p, const Tile& tile) const {
+    return ptx::load_global(p.lists.turns + tile.list + block);
+  }
+
+  TREADLE_DEVICE void advance(const BackwardLaunch& p, const Tile& tile) {
+    QueryWalk::advance(p, tile);
+    if (head != tile.head) return;
+    step_ = {uniform(next_)};
+    next_ = ptx::load_global(p.lists.entries + ++position_);
+    block = step_.block();
+  }
+
+ private:
+  int position_;
+  ListedStep step_;
+  int next_;
+};
+
+}  // namespace treadle::kernels::attention::hopper
