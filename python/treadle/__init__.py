@@ -73,6 +73,7 @@ __all__ = [
     "environment",
     "get_device",
     "get_last_error_string",
+    "get_prefix",
     "get_stream",
     "graph",
     "graph_cache",
@@ -118,6 +119,11 @@ def environment() -> Any:
 def cache_info() -> Any:
     """The kernel cache on disk, and how many kernels this process compiled."""
     return json.loads(_compiled_module.cache_report())
+
+
+def get_prefix() -> str:
+    """The folder of an installed treadle that has libtreadle.so, `include` and `cmake`."""
+    return str(Path(_compiled_module.__file__).parent)
 
 
 def __getattr__(name: str) -> Any:

@@ -53,6 +53,16 @@ def test_python_example(device, path):
     python(path, **environment_for(device))
 
 
+@examples("*.ipynb")
+@pytest.mark.devices("cpu", "cuda")
+def test_notebook(device, path, tmp_path):
+    pytest.importorskip("torch")
+    script = tmp_path / "cells.py"
+    cells = json.loads(path.read_text())["cells"]
+    script.write_text("\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"))
+    python(script, **environment_for(device), TREADLE_NVRTC_LIBRARY="")
+
+
 @examples("*.c", "*.cpp")
 @pytest.mark.devices("cpu", "cuda")
 def test_native_example(device, path, tmp_path):
