@@ -129,6 +129,21 @@ def fp8_attention(g):
     return g.sdpa_fp8(*qkv(g, 4096, 128, types.FP8_E4M3), *scales, generate_stats=False, use_causal_mask=True)[:1]
 
 
+@case(**{op: (op,) for name in ("gdn", "kda", "mamba2") for op in (name, f"{name}_bwd")})
+def linear(g, op):
+    is_mamba = op.startswith("mamba2")
+    tokens, heads, size = 32768, 32, 64 if is_mamba else 128
+    q, k, v = g.tensor([tokens, 16, 128]), g.tensor([tokens, 16, 128]), g.tensor([tokens, heads, size])
+    strength = g.tensor([tokens, heads], data_type=types.FLOAT)
+    settings = {"dO": g.tensor_like(v)} if op.endswith("bwd") else {"output_final_state": True}
+    settings["cu_seqlens"] = g.tensor([9], data_type=types.INT32)
+    settings["initial_state"] = g.tensor([8, heads, size, 128], data_type=types.FLOAT)
+    if is_mamba:
+        return getattr(g, op)(v, strength, g.tensor([heads], data_type=types.FLOAT), k, q, **settings)
+    gate = g.tensor([tokens, heads, 128][: 3 if op.startswith("kda") else 2], data_type=types.FLOAT)
+    return getattr(g, op)(q, k, v, gate, strength, use_qk_l2norm=True, **settings)
+
+
 @case(narrow=(128,), wide=(8192,))
 def rms_norm(g, width):
     return g.rmsnorm(phase.TRAINING, g.tensor([16384, width]), g.tensor([1, width]), epsilon=1e-5)

@@ -145,21 +145,46 @@ class StateRows {
         [&](int r) { return reduce_lanes<kLanes>(sums[r][0] + sums[r][1], [](Real a, Real b) { return a + b; }); });
   }
 
-  /// Calls `move(row, i, offset)` for each run of kRun elements that exists, where `row` is the thread's part of one.
-  template <int kRun, class Move>
-  TREADLE_DEVICE void for_each_run(const Problem& p, const States& states, int sequence, int head, int first_row,
-                                   Move move) {
+  /// Where the block's rows lie.
+  struct Place {
+    const Problem& problem;
+    int sequence, head, first_row;
+  };
+
+  template <class T, int kRun>
+  TREADLE_DEVICE void load(const States& states, const Place& place) {
+    // Converting each run as it is loaded would wait for it before asking for the next.
+    Vec<T, kRun> runs[kRows][kElements / kRun] = {};
+    for_each_run<T, kRun>(states, place, [&](int r, int i, void* start, int64_t offset) {
+      runs[r][i / kRun] = load_vector<T, kRun, Reuse::kReadOnce>(start, offset);
+    });
+    for_each([&](Real& element, int r, int i) { element = convert<Real>(runs[r][i / kRun][i % kRun]); });
+  }
+
+  template <class T, int kRun>
+  TREADLE_DEVICE void store(const States& states, const Place& place) const {
+    for_each_run<T, kRun>(states, place, [&](int r, int i, void* start, int64_t offset) {
+      store_vector(start, offset, cast<T>(slice<kRun>(values_[r], i)));
+    });
+  }
+
+ private:
+  /// Calls `move(r, i, pointer, offset)` for each run of kRun elements that exists.
+  template <class T, int kRun, class Move>
+  static TREADLE_DEVICE void for_each_run(const States& states, const Place& place, Move move) {
+    const int64_t stride = kRun == 1 ? states.column_stride : 1;
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
+      const int own = place.first_row + row(r);
+      void* start = byte_of<T>(states.data, states.offset_of(place.sequence, place.head, own, column(0)));
+      const int columns = own < place.problem.rows ? place.problem.columns : 0;
 #pragma unroll
       for (int i = 0; i < kElements; i += kRun) {
-        if (first_row + row(r) < p.rows && column(i) < p.columns)
-          move(values_[r], i, states.offset_of(sequence, head, first_row + row(r), column(i)));
+        if (column(i) < columns) move(r, i, start, (i / kVector * kLanes * kVector + i % kVector) * stride);
       }
     }
   }
 
- private:
   Columns values_[kRows] = {};
 };
 
@@ -196,13 +221,9 @@ class Generic {
   TREADLE_DEVICE Generic(const Params& p, int first_row) : p_(p), first_row_(first_row) {}
 
   TREADLE_DEVICE void run_sequence(int sequence, int head) {
-    if constexpr (kIsPresent<typename Config::InitialState>) {
-      using T = typename Config::InitialState;
-      state_.template for_each_run<kStateRun>(
-          p_, p_.initial_state, sequence, head, first_row_, [&](auto& row, int i, int64_t at) {
-            insert(row, i, cast<Real>(load_vector<T, kStateRun, Reuse::kReadOnce>(p_.initial_state.data, at)));
-          });
-    }
+    const typename State::Place place{p_, sequence, head, first_row_};
+    if constexpr (kIsPresent<typename Config::InitialState>)
+      state_.template load<typename Config::InitialState, kStateRun>(p_.initial_state, place);
     const auto [start, length] = span_of(p_.sequences, sequence);
     const Walk walk = Config::kIsReversed ? Walk{head, start + length - 1, -1, length} : Walk{head, start, 1, length};
     fetch(walk, 0);
@@ -214,13 +235,8 @@ class Generic {
 #pragma unroll 1
       for (int i = 0; i < min(kTokens, length - first); ++i) take_token(i, walk.token(first + i), head);
     }
-    if constexpr (kIsPresent<typename Config::FinalState>) {
-      using T = typename Config::FinalState;
-      state_.template for_each_run<kStateRun>(
-          p_, p_.final_state, sequence, head, first_row_, [&](auto& row, int i, int64_t at) {
-            store_vector(p_.final_state.data, at, cast<T>(slice<kStateRun>(row, i)));
-          });
-    }
+    if constexpr (kIsPresent<typename Config::FinalState>)
+      state_.template store<typename Config::FinalState, kStateRun>(p_.final_state, place);
   }
 
   TREADLE_DEVICE void fetch(const Walk& walk, int first) {

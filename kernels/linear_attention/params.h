@@ -43,13 +43,12 @@ struct Problem {
   Sequences sequences;
   int heads, rows, columns;
   double scale;
-  Tokens q, k, v, log_decay, strength;
-  States initial_state;
+  Tokens log_decay, strength;
 };
 
 struct ForwardProblem : Problem {
-  Tokens o, extra_k, extra_v, probe, recalled;
-  States final_state;
+  Tokens q, k, v, o, extra_k, extra_v, probe, recalled;
+  States initial_state, final_state;
 };
 
 /// How the generic kernel spreads a state of up to `width` columns, a power of two, over a block.

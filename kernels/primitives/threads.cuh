@@ -54,10 +54,11 @@ TREADLE_DEVICE T reduce_lanes(T value, Combine combine) {
 }
 
 // The sum of the values of this lane and the lanes before it.
-TREADLE_DEVICE int sum_through_lane(int value) {
+template <class T>
+TREADLE_DEVICE T sum_through_lane(T value) {
 #pragma unroll
   for (int distance = 1; distance < kWarpThreads; distance *= 2) {
-    const int earlier = ptx::shuffle_up(value, distance);
+    const T earlier = ptx::shuffle_up(value, distance);
     if (ptx::lane_index() >= distance) value += earlier;
   }
   return value;

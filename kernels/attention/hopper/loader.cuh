@@ -19,8 +19,8 @@ class RowRun {
   /// One thread calls this.
   template <class Tile>
   TREADLE_DEVICE void load(Tile tile, int head, int row, uint32_t barrier,
-                           ptx::CacheHint hint = ptx::CacheHint::kNormal) const {
-    tma::load(tile, map_.map, {0, head, first_row_ + row, shift_, ClippedMap::kRows}, barrier, hint);
+                           ptx::CacheHint hint = ptx::CacheHint::kNormal, int first_feature = 0) const {
+    tma::load(tile, map_.map, {first_feature, head, first_row_ + row, shift_, ClippedMap::kRows}, barrier, hint);
   }
 
   /// A whole warp calls this, to fill the pipeline's next stage.

@@ -3,6 +3,13 @@
 #include <algorithm>
 
 namespace treadle::linear {
+namespace {
+
+int run_alignment(const View& states, int run) {
+  return static_cast<int>(std::min<int64_t>(bytes_of(states.dtype, run), 16));
+}
+
+}  // namespace
 
 void fill(Binder& binder, device::Tokens& member, const std::optional<View>& view, int64_t state_heads, int alignment) {
   if (!view) return;
@@ -15,13 +22,18 @@ void fill(Binder& binder, device::Tokens& member, const std::optional<View>& vie
   binder.point(member.data, view->address(), std::max(alignment, element_alignment(view->dtype)));
 }
 
-void fill(Binder& binder, device::States& member, const std::optional<View>& view, int alignment) {
-  if (!view) return;
-  member = {nullptr, view->strides[0], view->strides[1], view->strides[2], view->strides[3]};
-  binder.point(member.data, view->address(), std::max(alignment, element_alignment(view->dtype)));
+bool has_aligned_runs(const std::optional<View>& states, int run) {
+  return !states || (states->strides[3] == 1 && states->dims[3] % run == 0 &&
+                     states->alignment(axis_bit(3)) >= run_alignment(*states, run));
 }
 
-void fill(Binder& binder, device::Problem& member, const Recurrence& recurrence, int state_alignment) {
+void fill(Binder& binder, device::States& member, const std::optional<View>& view, int run) {
+  if (!view) return;
+  member = {nullptr, view->strides[0], view->strides[1], view->strides[2], view->strides[3]};
+  binder.point(member.data, view->address(), run_alignment(*view, run));
+}
+
+void fill(Binder& binder, device::Problem& member, const Recurrence& recurrence) {
   const auto& [count, tokens, offsets] = recurrence.sequences;
   member.sequences = {.count = static_cast<int>(count),
                       .tokens = static_cast<int>(tokens),
@@ -35,12 +47,8 @@ void fill(Binder& binder, device::Problem& member, const Recurrence& recurrence,
   member.rows = static_cast<int>(recurrence.rows);
   member.columns = static_cast<int>(recurrence.columns());
   member.scale = recurrence.scale;
-  fill(binder, member.q, recurrence.q, heads);
-  fill(binder, member.k, recurrence.k, heads);
-  fill(binder, member.v, recurrence.v, heads);
   fill(binder, member.log_decay, recurrence.log_decay, heads);
   fill(binder, member.strength, recurrence.strength, heads);
-  fill(binder, member.initial_state, recurrence.initial_state, state_alignment);
 }
 
 std::string_view element_of(const std::optional<View>& view) {

@@ -10,12 +10,17 @@ namespace treadle::linear {
 namespace device = kernels::linear;
 using attention::Binder;
 
-// `alignment` is what the kernel relies on beyond that of an element. An absent tensor leaves its member null.
+/// Whether the rows of the states, if there are any, are made of aligned vectors of `run` elements.
+bool has_aligned_runs(const std::optional<View>& states, int run);
 
+// An absent tensor leaves its member null.
+
+/// `alignment` is what the kernel relies on beyond that of an element.
 void fill(Binder& binder, device::Tokens& member, const std::optional<View>& view, int64_t state_heads,
           int alignment = 1);
-void fill(Binder& binder, device::States& member, const std::optional<View>& view, int alignment = 1);
-void fill(Binder& binder, device::Problem& member, const Recurrence& recurrence, int state_alignment = 1);
+/// The kernel moves `run` elements at a time.
+void fill(Binder& binder, device::States& member, const std::optional<View>& view, int run);
+void fill(Binder& binder, device::Problem& member, const Recurrence& recurrence);
 
 /// For generated source.
 std::string_view element_of(const std::optional<View>& view);

@@ -32,22 +32,18 @@ int shared_bytes(const LinearAttention& anchor) {
       bytes_of(anchor.real, shape.tokens() * (for_columns * shape.width + kMostForRows * shape.rows())));
 }
 
-/// What a vector of a state must be aligned to.
-int vector_bytes(const std::optional<View>& states) {
-  return states ? static_cast<int>(std::min<int64_t>(bytes_of(states->dtype, GenericShape::kVector), 16)) : 1;
-}
-
-bool has_aligned_vectors(const std::optional<View>& states) {
-  return !states || (states->strides[3] == 1 && states->dims[3] % GenericShape::kVector == 0 &&
-                     states->alignment(axis_bit(3)) >= vector_bytes(states));
-}
-
 KernelCall call_of(const LinearAttention& anchor) {
-  const bool is_aligned = has_aligned_vectors(anchor.initial_state) && has_aligned_vectors(anchor.final_state);
+  constexpr int kVector = GenericShape::kVector;
+  const bool is_aligned =
+      has_aligned_runs(anchor.initial_state, kVector) && has_aligned_runs(anchor.final_state, kVector);
   device::ForwardProblem params{};
   Binder binder(params);
-  fill(binder, params, anchor, is_aligned ? vector_bytes(anchor.initial_state) : 1);
-  fill(binder, params.final_state, anchor.final_state, is_aligned ? vector_bytes(anchor.final_state) : 1);
+  fill(binder, params, anchor);
+  fill(binder, params.initial_state, anchor.initial_state, is_aligned ? kVector : 1);
+  fill(binder, params.final_state, anchor.final_state, is_aligned ? kVector : 1);
+  fill(binder, params.q, anchor.q, anchor.heads);
+  fill(binder, params.k, anchor.k, anchor.heads);
+  fill(binder, params.v, anchor.v, anchor.heads);
   fill(binder, params.o, anchor.o, anchor.heads);
   fill(binder, params.extra_k, anchor.extra_k, anchor.heads);
   fill(binder, params.extra_v, anchor.extra_v, anchor.heads);
