@@ -60,6 +60,34 @@ def moe(g):
     return g.moe_mlp(g.tensor([8192, 2048]), g.tensor([64, 2048, 2048]), g.tensor([64, 2048, 1024]), *choices)
 
 
+def channels_last(g, n, c, h, w):
+    return g.tensor([n, c, h, w], [c * h * w, 1, c * w, c])
+
+
+def convolution_tensors(g, channels, filters, side, window, stride, groups=1):
+    shapes = [(128, channels, side, side), (filters, channels // groups, window, window)]
+    tensors = [channels_last(g, *dims) for dims in (*shapes, (128, filters, side // stride, side // stride))]
+    return *tensors, {"padding": [window // 2] * 2, "stride": [stride] * 2, "dilation": [1, 1]}
+
+
+@case(boxes=(256, 256, 14, 3, 1), patches=(3, 64, 224, 7, 2))
+def convolution(g, *layer):
+    x, w, _, settings = convolution_tensors(g, *layer)
+    return [g.relu(g.bias(g.conv_fprop(x, w, **settings), g.tensor([1, layer[1], 1, 1])))]
+
+
+@case(boxes=(256, 256, 28, 3, 2))
+def convolution_data_gradient(g, *layer):
+    x, w, dy, settings = convolution_tensors(g, *layer)
+    return [g.conv_dgrad(dy, w, **settings).set_dim(x.get_dim())]
+
+
+@case(boxes=(256, 256, 14, 3, 1), patches=(3, 64, 224, 7, 2))
+def convolution_weight_gradient(g, *layer):
+    x, w, dy, settings = convolution_tensors(g, *layer)
+    return [g.conv_wgrad(x, dy, **settings).set_dim(w.get_dim())]
+
+
 def qkv(g, queries, size, dtype=None):
     return [
         g.tensor([4, heads, tokens, size], data_type=dtype) for heads, tokens in [(32, queries), (8, 4096), (8, 4096)]

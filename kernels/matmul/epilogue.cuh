@@ -61,13 +61,19 @@ class Epilogue {
 
   /// Starts the loads, and waits for none of them.
   TREADLE_DEVICE void prepare(const Work& work) {
+    prepare(work, [&](int row, bool inside) { return looked_up(p_.result.rows, row, inside); });
+  }
+
+  /// With T::kMapsRows, `map_row(row, inside)` gives the result's row for a row of the product, or kNowhere.
+  template <class MapRow>
+  TREADLE_DEVICE void prepare(const Work& work, MapRow map_row) {
     work_ = work;
     origin_ = matrix_origin<kRank>(p_.result, work.batch);
     if constexpr (T::kMapsRows) {
 #pragma unroll
       for (int band = 0; band < T::kBands; ++band) {
         const int row = band_row(band) + ptx::lane_index() % kChunkRows;
-        mapped_rows_[band] = looked_up(p_.result.rows, row, row < work.row_end);
+        mapped_rows_[band] = map_row(row, row < work.row_end);
       }
     }
     for_each_index<kOperands>([&](auto index) { this->template hold<decltype(index)::kValue>(); });
@@ -240,6 +246,7 @@ class Epilogue {
     return {p_.partials[reduction],
             T::kGrouping == Grouping::kRows ? 0 : work_.batch,
             T::kMapsRows ? p_.result.rows.limit : schedule.rows,
+            schedule.rows,
             schedule.columns,
             band_row(band),
             work_.column_end,

@@ -7,41 +7,41 @@
 
 namespace treadle::kernels::matmul {
 
-/// Factors arrive by TMA, unless `a` is gathered. The blocks of a cluster each load half of the factor that they share,
-/// for both.
+/// What loaders have in common, and their defaults. The blocks of a cluster each load half of the factor that they
+/// share, for both.
 template <class T>
-class Loader {
+class TmaLoader {
  public:
-  static constexpr int kWarps = T::kGathers ? kWarpgroupWarps : 1;
-  /// Threads that copy, and arrive on each stage's barrier, beside the one that issues TMA.
-  static constexpr int kCopiers = T::kGathers || T::kHasScales ? kWarps * kWarpThreads : 0;
+  static constexpr int kWarps = 1;
+  /// Arrivals on each stage's barrier, beside that of the thread that issues TMA.
+  static constexpr int kCopiers = 0;
+  static constexpr int kRegisters = 40;
 
-  TREADLE_DEVICE Loader(const HopperParams& params, int rank) : p_(params), rank_(rank) {}
+  /// Shared memory of the loader's own. If it has any, one thread calls its `initialize`.
+  struct Storage {
+    static constexpr int kBytes = 0;
+    static constexpr int kAlignment = 1;
+    uint32_t address;
+  };
 
-  TREADLE_DEVICE void prefetch_maps() const {
+  TREADLE_DEVICE TmaLoader(const HopperParams& params, int rank, Storage = {}) : p_(params), rank_(rank) {}
+
+  template <int kFirst = 0>
+  static TREADLE_DEVICE void prefetch_maps(const HopperParams& p) {
 #pragma unroll
-    for (int factor = kFirstMapped; factor < kFactors; ++factor) ptx::prefetch_tensor_map(p_.factor_maps[factor][0]);
+    for (int factor = kFirst; factor < kFactors; ++factor) ptx::prefetch_tensor_map(p.factor_maps[factor][0]);
 #pragma unroll
-    for (int factor = kFirstMapped; factor < kFactors; ++factor) {
-      if (side_of(factor).edge_lines > 0) ptx::prefetch_tensor_map(p_.factor_maps[factor][1]);
+    for (int factor = kFirst; factor < kFactors; ++factor) {
+      if (p.sides[min(factor, 1)].edge_lines > 0) ptx::prefetch_tensor_map(p.factor_maps[factor][1]);
     }
   }
 
-  /// The loader's warps call it. They stay together, so that what TMA is given lives in uniform registers.
-  TREADLE_DEVICE void load(Ring<T>& ring, const Work& work, int warp) const {
-#pragma unroll 1
-    for (int level = T::kLevels - 1; level >= 0; --level) {
-#pragma unroll 1
-      for (int pair = 0; pair < T::pairs_at(level); ++pair) {
-        const int plane_of_a = T::first_plane_of_a(level) + pair;
-        load_planes(ring, work, plane_of_a, level - plane_of_a, warp);
-      }
-    }
-  }
-
- private:
-  static constexpr int kFirstMapped = T::kGathers ? 1 : 0;
+ protected:
   static constexpr int kFactors = 1 + T::kProducts;
+
+  TREADLE_DEVICE bool is_shared(int factor) const {
+    return T::kCluster > 1 && (factor == 0 ? p_.schedule.cluster_columns : p_.schedule.cluster_rows) > 1;
+  }
 
   struct Source {
     const TensorMap* map;
@@ -51,10 +51,8 @@ class Loader {
     bool is_shared;
   };
 
-  TREADLE_DEVICE const SideParams& side_of(int factor) const { return p_.sides[min(factor, 1)]; }
-
   TREADLE_DEVICE Source source_of(int factor, const Work& work, int plane) const {
-    const SideParams& side = side_of(factor);
+    const SideParams& side = p_.sides[min(factor, 1)];
     const int line = factor == 0 ? work.row : work.column;
     const bool is_edge = side.edge_lines > 0 && line >= side.first_edge_line;
     const BatchAxis* axes = p_.factor_batch_axes[factor];
@@ -65,7 +63,7 @@ class Loader {
             is_edge ? side.edge_lines : side.lines,
             {kIsRun ? work.origin : axes[0].coordinate(work.batch), kIsRun ? 0 : axes[1].coordinate(work.batch)},
             plane,
-            T::kCluster > 1 && (factor == 0 ? p_.schedule.cluster_columns : p_.schedule.cluster_rows) > 1};
+            is_shared(factor)};
   }
 
   template <Major kMajor, class Tile>
@@ -74,12 +72,46 @@ class Loader {
     const int first = source.is_shared ? rank_ * (kIsKMajor ? source.lines : Tile::kRows) / T::kCluster : 0;
     const int at[] = {kIsKMajor ? depth : source.line, (kIsKMajor ? source.line : depth) + first, source.batch[0],
                       source.batch[1], source.plane};
-    if (source.is_shared)
-      tma::load_multicast(Tile{tile.address + first * Tile::kSwizzle}, *source.map, at, barrier,
-                          (1 << T::kCluster) - 1);
-    else
-      tma::load(tile, *source.map, at, barrier);
+    copy_rows(tile, first, *source.map, at, source.is_shared, barrier);
   }
+
+  /// A factor that is shared goes to both blocks, from the tile's row `first` on.
+  template <class Tile>
+  static TREADLE_DEVICE void copy_rows(Tile tile, int first, const TensorMap& map, const int (&at)[kMapRank],
+                                       bool is_shared, uint32_t barrier) {
+    if (is_shared)
+      tma::load_multicast(Tile{tile.address + first * Tile::kSwizzle}, map, at, barrier, (1 << T::kCluster) - 1);
+    else
+      tma::load(tile, map, at, barrier);
+  }
+
+  const HopperParams& p_;
+  int rank_;
+};
+
+/// Factors arrive by TMA, unless `a` is gathered.
+template <class T>
+class MatrixLoader : public TmaLoader<T> {
+  using Base = TmaLoader<T>;
+
+ public:
+  static constexpr int kWarps = T::kGathers ? kWarpgroupWarps : 1;
+  static constexpr int kCopiers = T::kGathers || T::kHasScales ? kWarps * kWarpThreads : 0;
+  static constexpr int kRegisters = T::kGathers ? 56 : Base::kRegisters;
+
+  using Base::Base;
+
+  static TREADLE_DEVICE void prefetch_maps(const HopperParams& p) { Base::template prefetch_maps<kFirstMapped>(p); }
+
+  /// The loader's warps call it. They stay together, so that what TMA is given lives in uniform registers.
+  TREADLE_DEVICE void load(Ring<T>& ring, const Work& work, int warp) const {
+    T::for_each_pair([&](int plane_of_a, int plane_of_b) { load_planes(ring, work, plane_of_a, plane_of_b, warp); });
+  }
+
+ private:
+  using Base::kFactors;
+  using Base::p_;
+  static constexpr int kFirstMapped = T::kGathers ? 1 : 0;
 
   TREADLE_DEVICE auto start_copies(const Work& work) const {
     if constexpr (T::kGathers)
@@ -91,11 +123,11 @@ class Loader {
   }
 
   TREADLE_DEVICE void load_planes(Ring<T>& ring, const Work& work, int plane_of_a, int plane_of_b, int warp) const {
-    Source sources[kFactors];
+    typename Base::Source sources[kFactors];
     int bytes = 0;
 #pragma unroll
     for (int factor = kFirstMapped; factor < kFactors; ++factor) {
-      sources[factor] = source_of(factor, work, factor == 0 ? plane_of_a : plane_of_b);
+      sources[factor] = this->source_of(factor, work, factor == 0 ? plane_of_a : plane_of_b);
       bytes += sources[factor].lines * kDepthBytes;
     }
     [[maybe_unused]] const auto copies = start_copies(work);
@@ -105,20 +137,30 @@ class Loader {
       const Stage stage = ring.pipeline.acquire();
       if ((kWarps == 1 || warp == 0) && ptx::elect_one()) {
         ptx::mbarrier_arrive_expect_bytes(stage.full, bytes);
-        if constexpr (!T::kGathers) copy<T::kMajorA>(ring.a[stage], sources[0], depth, stage.full);
+        if constexpr (!T::kGathers) this->template copy<T::kMajorA>(ring.a[stage], sources[0], depth, stage.full);
 #pragma unroll
         for (int product = 0; product < T::kProducts; ++product) {
           const auto part = T::TileB::template lines<T::kTileColumns>(ring.b[stage], product * T::kTileColumns);
-          copy<T::kMajorB>(part, sources[1 + product], depth, stage.full);
+          this->template copy<T::kMajorB>(part, sources[1 + product], depth, stage.full);
         }
       }
       if constexpr (T::kGathers) copies.copy(ring.a[stage], depth, stage.full);
       if constexpr (T::kHasScales) copies.copy(ring.scales[stage], depth, stage.full);
     }
   }
+};
 
-  const HopperParams& p_;
-  int rank_;
+/// A form says where a product's factors come from and where its rows go. Convolutions have forms of their own.
+struct MatrixForm {
+  using Params = HopperParams;
+  template <class T>
+  using Loader = MatrixLoader<T>;
+
+  static TREADLE_DEVICE int depth_of(const Params&, const Work& work) { return work.depth_end; }
+  /// Asked only if the product maps its rows.
+  static TREADLE_DEVICE int result_row(const Params& p, int row, bool inside) {
+    return looked_up(p.result.rows, row, inside);
+  }
 };
 
 }  // namespace treadle::kernels::matmul

@@ -145,6 +145,7 @@ inline constexpr int kChunkColumns = 64;
 inline constexpr int kMaxChunks = 4;  ///< Across a tile.
 inline constexpr int kMaxStagedOperands = 4;
 inline constexpr int kMapBatchRank = 2;
+inline constexpr int kMapRank = 5;
 
 /// How many lines of `a`, or of each `b`, a tile loads. TMA is slow to fill lines with zeros, so the last tile may have
 /// a map with a smaller box. The rest of its stage then holds stale data, whose sums are dropped.

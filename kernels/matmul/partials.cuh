@@ -14,7 +14,7 @@ enum class Over {
 /// Where a warp's band lies among the partial results.
 struct PartialPlace {
   float* partials;
-  int batch, rows, columns;
+  int batch, result_rows, rows, columns;
   int first_row;
   int column_end, column_tile, column_tiles;
 
@@ -54,7 +54,7 @@ struct Partial {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const float total = reduce_lanes<kLanesPerRow>(states[half], combine);
-        const int64_t row = int64_t{place.batch} * place.rows + rows[half];
+        const int64_t row = int64_t{place.batch} * place.result_rows + rows[half];
         if (ptx::lane_index() % kLanesPerRow == 0 && rows[half] != kNowhere) {
           ptx::store_global(place.partials + row * place.column_tiles + place.column_tile, total);
         }

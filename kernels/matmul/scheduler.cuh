@@ -33,6 +33,12 @@ class Scheduler {
   }
 
   TREADLE_DEVICE Work at(int index) const {
+    return at(index, [](const Work& work) { return work.depth_end; });
+  }
+
+  /// `depth_of(work)` gives the depth of a tile that has its place.
+  template <class DepthOf>
+  TREADLE_DEVICE Work at(int index, DepthOf depth_of) const {
     const bool is_split = kGrouping != Grouping::kRows && index >= p_.whole_tiles;
     const int piece = index - p_.whole_tiles;
     int tile = is_split ? p_.whole_tiles + p_.parts.quotient(piece) : index;
@@ -45,6 +51,7 @@ class Scheduler {
       tile = p_.batch_tiles.remainder(tile);
     }
     place(work, tile);
+    work.depth_end = depth_of(work);
 
     if constexpr (kGrouping == Grouping::kDepth) {
       const Run run = run_of(work.batch, p_.depth);

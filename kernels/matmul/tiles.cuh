@@ -69,6 +69,18 @@ struct Tiling : Config {
   static TREADLE_DEVICE constexpr int pairs_at(int level) {
     return min(level + 1, int{Config::kPlanesA}) - first_plane_of_a(level);
   }
+  /// Calls visit(plane of a, plane of b), the deepest level first.
+  template <class Visit>
+  static TREADLE_DEVICE void for_each_pair(Visit visit) {
+#pragma unroll 1
+    for (int level = kLevels - 1; level >= 0; --level) {
+#pragma unroll 1
+      for (int pair = 0; pair < pairs_at(level); ++pair) {
+        const int plane_of_a = first_plane_of_a(level) + pair;
+        visit(plane_of_a, level - plane_of_a);
+      }
+    }
+  }
   static TREADLE_DEVICE int stages_of(const Work& work) {
     int pairs = 0;
 #pragma unroll

@@ -35,6 +35,7 @@ kernels::TensorMap encode(const TensorMapSpec& spec) {
     dims.at(axis) = spec.dims[axis];
     strides[axis] = bytes_of(spec.dtype, spec.strides[axis]);
     box[axis] = spec.box[axis];
+    if (!spec.steps.empty()) steps[axis] = spec.steps[axis];
   }
   kernels::TensorMap map{};
   TREADLE_CUDA(cuTensorMapEncodeTiled, reinterpret_cast<CUtensorMap*>(&map),

@@ -35,6 +35,7 @@ struct TensorMapSpec {
   int swizzle_bytes = 128;  ///< 0, 32, 64 or 128.
   int l2_promotion_bytes = 128;
   bool rounds_to_tf32 = false;  ///< As it loads fp32, which the tensor cores would truncate.
+  Dims steps;                   ///< Of a load that takes every so many elements of its box. Empty means all.
 };
 
 /// A kernel's one parameter. Append its members in order; each is placed as the compiler would place it.

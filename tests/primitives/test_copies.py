@@ -65,6 +65,13 @@ def test_tma_loads_can_skip_rows(gpu):
     assert_array_equal(image, tensor[2:12:3])
 
 
+def test_tma_loads_that_skip_fill_both_sides_with_zeros(gpu):
+    tensor = numbered((5, 6, 8))
+    tensor_map = TensorMap(gpu.upload(tensor), (8, 12, 8), steps=(2, 3, 1))
+    image = move_box(gpu, LOAD, tensor_map, (-1, -2, 0), numbered((4, 4, 8)))
+    assert_array_equal(image, np.pad(tensor, [(1, 2), (2, 4), (0, 0)])[::2, ::3])
+
+
 @pytest.mark.parametrize("columns", [24, 19])
 @pytest.mark.parametrize("rank", [1, 2, 5])
 def test_tma_stores_clip_rows_at_a_multiple_of_16_bytes(gpu, rank, columns):

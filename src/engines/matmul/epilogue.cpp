@@ -54,9 +54,7 @@ TensorMapSpec store_map_of(const View& view) {
                      .box = {swizzle / element_bytes, kChunkRows},
                      .swizzle_bytes = swizzle};
   spec.box.resize(spec.dims.size(), 1);
-  for (size_t axis = 1; axis < spec.dims.size(); ++axis) {
-    if (spec.dims[axis] == 1) spec.strides[axis] = kTmaAlignment / element_bytes;
-  }
+  give_unit_axes_strides(spec);
   return spec;
 }
 
@@ -187,7 +185,7 @@ Partials::Partials(const Step& step, const Problem& problem, int tile_columns, c
     const bool over_rows = (reduction.axes & step_axis(step, problem, true)) != 0 && !may_skip_rows_;
     const bool over_columns = (reduction.axes & step_axis(step, problem, false)) != 0;
     Dims dims = step.body.dims;
-    dims.end()[-2] = ceil_div(problem.body.dims.end()[-2], over_rows ? kChunkRows : 1);
+    dims.end()[-2] = over_rows ? ceil_div(problem.rows(), kChunkRows) : problem.body.dims.end()[-2];
     dims.back() = ceil_div(problem.columns(), over_columns ? tile_columns : 1);
     for (const Reduction::Input& input : reduction.inputs) {
       Factor matrix{View{.offset = bytes_ / int64_t{sizeof(float)}, .dims = dims, .strides = row_major_strides(dims)}};

@@ -10,13 +10,6 @@ constexpr int kTmaAlignment = 16;
 constexpr int64_t kLineBytes = 128;
 constexpr int64_t kLongRowBytes = 4 * kLineBytes;  ///< Longer rows of a copy are padded to whole cache lines.
 
-/// What the tensor cores are given in place of each side.
-struct Format {
-  Dtype a, b;
-  Summation summation = Summation::kDirect;
-  Notes notes = 0;
-};
-
 int planes_of(Dtype from, Dtype to) {
   if (to != Dtype::kBFloat16) return 1;
   return from == Dtype::kFloat32 ? kMaxPlanes : from == Dtype::kFloat16 ? 2 : 1;
@@ -36,50 +29,18 @@ bool scales_stages(const Problem& problem) {
 }
 
 std::vector<Format> formats_of(const Problem& problem, bool takes_fp8) {
-  using enum Dtype;
-  const Dtype a = problem.a.dtype();
-  const Dtype b = problem.b[0].dtype();
-  const auto both = [&](auto holds) { return holds(a) && holds(b); };
-  // Runs of depth need the depth on the outer axis, and only 16-bit operands can have it there.
-  const bool needs_16_bits = problem.grouping() == Grouping::kDepth;
-
   if (takes_fp8 && scales_stages(problem)) {
     // Two such products are much faster one after the other than together in fp32.
     if (problem.b.size() > 1) return {};
     return {{problem.a.view.dtype, problem.b[0].view.dtype, Summation::kScaled}};
   }
-  if (problem.sum_dtype == kInt32 && !needs_16_bits && both([](Dtype x) { return x == kInt8 || x == kInt4; })) {
-    return {{kInt8, kInt8}};
-  }
-  if (problem.sum_dtype != kFloat32) return {};
-  if (takes_fp8 && both(is_fp8) && !needs_16_bits) return {{a, b, Summation::kPromoted}};
-  if ((a == kFloat16 || b == kFloat16) &&
-      both([](Dtype x) { return x == kFloat16 || (bits_of(x) <= 8 && x != kE8M0); })) {
-    return {{kFloat16, kFloat16}};
-  }
-  if (both([](Dtype x) { return planes_of(x, kBFloat16) == 1; })) return {{kBFloat16, kBFloat16}};
-
-  std::vector<Format> formats{{kBFloat16, kBFloat16, Summation::kPlane}};
-  if ((a == kFloat32 || b == kFloat32) && !needs_16_bits) {
-    formats.push_back({kFloat32, kFloat32, Summation::kDirect, notes_of(NumericalNote_t::DOWN_CONVERT_INPUTS)});
-  }
-  return formats;
-}
-
-bool prefers_k_major(const Factor& factor, Dtype dtype, Grouping grouping) {
-  if (grouping == Grouping::kDepth) return false;
-  return !is_16_bit_float(dtype) || factor.stride(kLineAxis) != 1 || factor.stride(kDepthAxis) == 1 ||
-         factor.extent(kDepthAxis) == 1;
+  // Runs of depth need the depth on the outer axis, and only 16-bit operands can have it there.
+  return products::formats_of(problem.a.dtype(), problem.b[0].dtype(), problem.sum_dtype,
+                              problem.grouping() == Grouping::kDepth, takes_fp8);
 }
 
 /// The factor with its contiguous axis last.
 Factor outer_by_inner(const Factor& factor, bool is_k_major) { return is_k_major ? factor : factor.transposed(); }
-
-bool has_aligned_rows(const Factor& rows) {
-  const View& view = rows.view;
-  return (rows.stride(1) == 1 || rows.extent(1) == 1) &&
-         view.alignment(axis_bit(rank_of(view.dims) - 1)) >= kTmaAlignment;
-}
 
 bool suits_tma(const Factor& rows) {
   return !rows.selection && !rows.scales && has_aligned_rows(rows) && (rows.stride(0) > 0 || rows.extent(0) == 1) &&
@@ -103,24 +64,6 @@ Factor distinct_entries(const Factor& factor) {
   View packed = distinct.view;
   packed.strides = row_major_strides(packed.dims);
   return batch_steps_of(packed.broadcast_to(factor.view.dims)).axes.size() <= kMapBatchRank ? distinct : factor;
-}
-
-PackedFactor pack(Factor factor, Dtype dtype, bool is_k_major, PackedFactors& all) {
-  if (all.summation == Summation::kScaled) factor.scales.reset();
-  const Factor rows = outer_by_inner(factor, is_k_major);
-  if (factor.view.dtype == dtype && suits_tma(rows)) return {factor.view, is_k_major};
-
-  Dims padded = distinct_entries(rows).view.dims;
-  View packed{.dtype = dtype, .offset = all.scratch_bytes / bytes_of(dtype), .dims = padded};
-  const int64_t row_bytes = bytes_of(dtype, padded.back());
-  padded.back() = round_up(row_bytes, row_bytes > kLongRowBytes ? kLineBytes : kTmaAlignment) / bytes_of(dtype);
-  packed.strides = row_major_strides(padded);
-
-  const int planes = planes_of(factor.dtype(), dtype);
-  all.scratch_bytes += round_up(planes * bytes_of(dtype, volume(padded)), kLineBytes);
-  all.repacked_bytes += bytes_of(factor.view.dtype, volume(padded)) + planes * bytes_of(dtype, volume(padded));
-  const Factor result = outer_by_inner({packed.broadcast_to(rows.view.dims)}, is_k_major);
-  return {result.view, is_k_major, planes, volume(padded), factor};
 }
 
 int64_t slabs_of(const Factor& rows) {
@@ -189,6 +132,60 @@ KernelCall repack_call(const std::vector<const PackedFactor*>& factors) {
 
 }  // namespace
 
+std::vector<Format> formats_of(Dtype a, Dtype b, Dtype sum_dtype, bool needs_16_bits, bool takes_fp8) {
+  using enum Dtype;
+  const auto both = [&](auto holds) { return holds(a) && holds(b); };
+  if (sum_dtype == kInt32 && !needs_16_bits && both([](Dtype x) { return x == kInt8 || x == kInt4; })) {
+    return {{kInt8, kInt8}};
+  }
+  if (sum_dtype != kFloat32) return {};
+  if (takes_fp8 && both(is_fp8) && !needs_16_bits) return {{a, b, Summation::kPromoted}};
+  if ((a == kFloat16 || b == kFloat16) &&
+      both([](Dtype x) { return x == kFloat16 || (bits_of(x) <= 8 && x != kE8M0); })) {
+    return {{kFloat16, kFloat16}};
+  }
+  if (both([](Dtype x) { return planes_of(x, kBFloat16) == 1; })) return {{kBFloat16, kBFloat16}};
+
+  std::vector<Format> formats{{kBFloat16, kBFloat16, Summation::kPlane}};
+  if ((a == kFloat32 || b == kFloat32) && !needs_16_bits) {
+    formats.push_back({kFloat32, kFloat32, Summation::kDirect, notes_of(NumericalNote_t::DOWN_CONVERT_INPUTS)});
+  }
+  return formats;
+}
+
+bool prefers_k_major(const Factor& factor, Dtype dtype, Grouping grouping) {
+  if (grouping == Grouping::kDepth) return false;
+  return !is_16_bit_float(dtype) || factor.stride(kLineAxis) != 1 || factor.stride(kDepthAxis) == 1 ||
+         factor.extent(kDepthAxis) == 1;
+}
+
+bool has_aligned_rows(const Factor& rows) {
+  const View& view = rows.view;
+  return (rows.stride(1) == 1 || rows.extent(1) == 1) &&
+         view.alignment(axis_bit(rank_of(view.dims) - 1)) >= kTmaAlignment;
+}
+
+PackedFactor pack(Factor factor, Dtype dtype, bool is_k_major, PackedFactors& all) {
+  if (all.summation == Summation::kScaled) factor.scales.reset();
+  if (factor.view.dtype == dtype && suits_tma(outer_by_inner(factor, is_k_major))) return {factor.view, is_k_major};
+  return repack(factor, dtype, is_k_major, all);
+}
+
+PackedFactor repack(const Factor& factor, Dtype dtype, bool is_k_major, PackedFactors& all) {
+  const Factor rows = outer_by_inner(factor, is_k_major);
+  Dims padded = distinct_entries(rows).view.dims;
+  View packed{.dtype = dtype, .offset = all.scratch_bytes / bytes_of(dtype), .dims = padded};
+  const int64_t row_bytes = bytes_of(dtype, padded.back());
+  padded.back() = round_up(row_bytes, row_bytes > kLongRowBytes ? kLineBytes : kTmaAlignment) / bytes_of(dtype);
+  packed.strides = row_major_strides(padded);
+
+  const int planes = planes_of(factor.dtype(), dtype);
+  all.scratch_bytes += round_up(planes * bytes_of(dtype, volume(padded)), kLineBytes);
+  all.repacked_bytes += bytes_of(factor.view.dtype, volume(padded)) + planes * bytes_of(dtype, volume(padded));
+  const Factor result = outer_by_inner({packed.broadcast_to(rows.view.dims)}, is_k_major);
+  return {result.view, is_k_major, planes, volume(padded), factor};
+}
+
 int PackedFactors::plane_pairs() const {
   int pairs = 0;
   for (int plane = 0; plane < a.planes; ++plane) pairs += std::min(b[0].planes, kMaxPlanes - plane);
@@ -196,7 +193,6 @@ int PackedFactors::plane_pairs() const {
 }
 
 std::vector<PackedFactors> pack_factors(const Problem& problem, bool takes_fp8) {
-  constexpr int64_t kMostScratchBytes = int64_t{1} << 34;  // The repacking kernel counts threads in 32 bits.
   std::vector<PackedFactors> ways;
   for (const Format& format : formats_of(problem, takes_fp8)) {
     // A group starts on any row, but a TMA box must start on 16 bytes of its inner axis.
@@ -252,7 +248,7 @@ TensorMapSpec tensor_map_of(const PackedFactor& factor, Grouping grouping, int t
                      .rounds_to_tf32 = dtype == Dtype::kFloat32};
   const auto add_axis = [&](int64_t extent, int64_t stride) {
     spec.dims.push_back(extent);
-    spec.strides.push_back(extent == 1 ? kTmaAlignment / bytes_of(dtype) : stride);
+    spec.strides.push_back(stride);
   };
   add_axis(rows.extent(0), rows.stride(0));
   if (grouping == Grouping::kDepth) add_axis(rows.extent(0), rows.stride(0));
@@ -263,6 +259,7 @@ TensorMapSpec tensor_map_of(const PackedFactor& factor, Grouping grouping, int t
   if (factor.is_k_major && bytes_of(dtype, rows.stride(0)) % (2 * kLineBytes) == 0)
     spec.l2_promotion_bytes = 2 * kLineBytes;
   add_axis(factor.planes, factor.plane_stride);
+  give_unit_axes_strides(spec);
   return spec;
 }
 

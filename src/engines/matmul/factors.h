@@ -8,6 +8,19 @@ namespace treadle::products {
 /// The policies of kernels/matmul/summation.cuh.
 enum class Summation : uint8_t { kDirect, kPromoted, kScaled, kPlane };
 
+/// What the tensor cores are given in place of each side.
+struct Format {
+  Dtype a, b;
+  Summation summation = Summation::kDirect;
+  Notes notes = 0;
+};
+
+/// None if tensor cores cannot compute such a product.
+std::vector<Format> formats_of(Dtype a, Dtype b, Dtype sum_dtype, bool needs_16_bits, bool takes_fp8 = true);
+
+/// The repacking kernel counts threads in 32 bits.
+inline constexpr int64_t kMostScratchBytes = int64_t{1} << 34;
+
 /// A factor as TMA reads it.
 struct PackedFactor {
   View view;  ///< Lines by depth.
@@ -32,6 +45,14 @@ struct PackedFactors {
   /// Stages for each block of depth.
   int plane_pairs() const;
 };
+
+bool prefers_k_major(const Factor& factor, Dtype dtype, Grouping grouping);
+/// Whether the last axis is contiguous, and every other step is a multiple of 16 bytes.
+bool has_aligned_rows(const Factor& rows);
+/// The factor where it lies, if TMA can read it there; otherwise `repack`.
+PackedFactor pack(Factor factor, Dtype dtype, bool is_k_major, PackedFactors& all);
+/// A copy, for which `all` is given more scratch memory.
+PackedFactor repack(const Factor& factor, Dtype dtype, bool is_k_major, PackedFactors& all);
 
 /// Every way that there is; none if tensor cores cannot compute this product. Unless they take fp8, it is widened.
 std::vector<PackedFactors> pack_factors(const Problem& problem, bool takes_fp8 = true);

@@ -37,7 +37,7 @@ bool is_worth_a_kernel(const TileShape& shape, const HopperProblem& hopper, cons
 bool suits(const TileShape& shape, const HopperProblem& hopper, const PackedFactors& factors) {
   return shape.sum_columns % (kChunkColumns * factors.b.size()) == 0 &&
          shape.cluster <= (factors.gathers ? 1 : hopper.target.sm_count) && has_registers(shape, hopper, factors) &&
-         is_worth_a_kernel(shape, hopper, factors);
+         (!hopper.form.shapes.empty() || is_worth_a_kernel(shape, hopper, factors));
 }
 
 /// Shares the shared memory between the epilogue and the ring. Returns whether there is enough. A load that the
@@ -51,7 +51,7 @@ bool fit_buffers(const HopperProblem& hopper, HopperPlan& plan) {
       plan.load_buffers = loads;
       plan.store_buffers = stores;
       for (plan.stages = kMostStages; plan.stages >= fewest_stages; --plan.stages) {
-        if (plan.shared_bytes(hopper.epilogue) <= hopper.target.shared_bytes_per_block) return true;
+        if (plan.shared_bytes(hopper) <= hopper.target.shared_bytes_per_block) return true;
       }
     }
   }
@@ -91,14 +91,20 @@ Candidate candidate_of(const std::shared_ptr<const HopperProblem>& hopper, const
           .microseconds = time + partials.microseconds(),
           .numerical_notes = plan.factors->numerical_notes | notes_of(NumericalNote_t::TENSOR_CORE),
           .scratch_bytes = scratch_bytes(plan, partials),
-          .shared_bytes = plan.shared_bytes(hopper->epilogue),
+          .shared_bytes = plan.shared_bytes(*hopper),
           .emit = [=] { return hopper_actions(*hopper, plan, partials); }};
 }
 
-Offer offer_tiles(const std::shared_ptr<const HopperProblem>& hopper) {
+Offer offer(const Step& step, const Target& target) {
+  return offer_on_tensor_cores(step, target, sizeof(HopperParams), hopper_candidates);
+}
+
+}  // namespace
+
+Offer hopper_candidates(const std::shared_ptr<const HopperProblem>& hopper) {
   Offer result;
   for (const PackedFactors& factors : hopper->packings) {
-    for (TileShape shape : kShapes) {
+    for (TileShape shape : hopper->form.shapes.empty() ? std::span(kShapes) : hopper->form.shapes) {
       // Gathered rows cannot be multicast, and a pair of row tiles would pad each group twice as much.
       if (factors.gathers && shape.sum_columns == kMaxChunks * kChunkColumns) shape.cluster = 1;
       HopperPlan plan{&factors, shape, 0, {shape.rows, shape.sum_columns / static_cast<int>(factors.b.size())}};
@@ -111,12 +117,6 @@ Offer offer_tiles(const std::shared_ptr<const HopperProblem>& hopper) {
   }
   return result;
 }
-
-Offer offer(const Step& step, const Target& target) {
-  return offer_on_tensor_cores(step, target, sizeof(HopperParams), offer_tiles);
-}
-
-}  // namespace
 
 Offer offer_on_tensor_cores(const Step& step, const Target& target, size_t params_bytes, TileOffer offer_tiles) {
   if (step.anchor<Matmul>() == nullptr) return {};

@@ -19,8 +19,30 @@ struct TileShape {
   int sum_registers() const { return rows * sum_columns / (32 * tile_warps()); }
 };
 
+/// The share of what an epilogue moves that goes beyond L2.
+inline constexpr double kLeavesL2 = 0.75;
+
 /// About how much has to pass between the GPU's memory and its L2 cache.
 double memory_bytes_of(const Problem& problem);
+
+struct HopperPlan;
+
+/// A copy that a launch needs before or after it.
+struct Relay {
+  View from, to;
+};
+
+/// The host's side of the kernel's Form. The defaults are those of a product of matrices.
+struct Form {
+  std::string_view kernel = "hopper_matmul", header = "matmul/hopper.cuh";
+  std::string type = "matmul::MatrixForm";
+  std::span<const TileShape> shapes;  ///< In place of the usual ones.
+  bool maps_rows = false;
+  int shared_bytes = 0;           ///< Of the loader's own.
+  std::vector<std::byte> params;  ///< What follows HopperParams.
+  std::function<void(Binder&, HopperParams&, const HopperPlan&)> bind_factors;
+  std::vector<Relay> before, after;
+};
 
 /// A step, as far as it is the same for every tile shape.
 struct HopperProblem {
@@ -31,6 +53,14 @@ struct HopperProblem {
         epilogue(this->problem),
         packings(pack_factors(this->problem, this->target.is_hopper())),
         memory_bytes(memory_bytes_of(this->problem)) {}
+  HopperProblem(const Step& step, Problem problem, Target target, PackedFactors factors, Form form, double memory_bytes)
+      : step(step),
+        problem(std::move(problem)),
+        target(std::move(target)),
+        epilogue(this->problem),
+        packings{std::move(factors)},
+        memory_bytes(memory_bytes),
+        form(std::move(form)) {}
   HopperProblem(const HopperProblem&) = delete;
 
   const Step& step;
@@ -39,7 +69,11 @@ struct HopperProblem {
   EpiloguePlan epilogue;
   std::vector<PackedFactors> packings;
   double memory_bytes;
+  Form form;
 };
+
+/// A candidate for each tile shape that suits.
+Offer hopper_candidates(const std::shared_ptr<const HopperProblem>& hopper);
 
 using TileOffer = Offer (*)(const std::shared_ptr<const HopperProblem>&);
 
@@ -57,17 +91,21 @@ struct HopperPlan {
 
   int full_columns() const { return shape.sum_columns / static_cast<int>(factors->b.size()); }
 
-  int shared_bytes(const EpiloguePlan& epilogue) const {
+  int shared_bytes(const HopperProblem& hopper) const {
     const int scale_bytes =
         factors->summation == Summation::kScaled ? (shape.rows + kMaxChunks) * int{sizeof(float)} : 0;
     const int stage_bytes = (shape.rows + shape.sum_columns) * kDepthBytes + scale_bytes + 2 * int{sizeof(uint64_t)};
-    return stages * stage_bytes + epilogue.shared_bytes(load_buffers, store_buffers) + kTicketBytes;
+    return stages * stage_bytes + hopper.epilogue.shared_bytes(load_buffers, store_buffers) + hopper.form.shared_bytes +
+           kTicketBytes;
   }
 };
 
 /// Chooses how the blocks of a cluster lie, how wide the tiles are and how the last wave is split. Returns the time
 /// that the launch takes.
 double choose_partition(const HopperProblem& hopper, HopperPlan& plan);
+
+/// A factor that TMA reads as matrices. `position` is 0 for `a`, and counts on through each `b`.
+void bind_maps(Binder& binder, HopperParams& params, const HopperPlan& plan, size_t position, Grouping grouping);
 
 int64_t scratch_bytes(const HopperPlan& plan, const Partials& partials);
 std::vector<Action> hopper_actions(const HopperProblem& hopper, const HopperPlan& plan, const Partials& partials);

@@ -142,7 +142,6 @@ double memory_bytes_of(const Problem& problem) {
     for (size_t axis = 0; axis < dims.size(); ++axis) elements *= factor.view.strides[axis] != 0 ? dims[axis] : 1;
     return real(bytes_of(factor.view.dtype, elements));
   };
-  constexpr double kLeavesL2 = 0.75;
   return distinct_bytes(problem.a) + real(std::ssize(problem.b)) * distinct_bytes(problem.b[0]) +
          kLeavesL2 * real(problem.body.bytes_moved());
 }

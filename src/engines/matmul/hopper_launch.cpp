@@ -1,6 +1,7 @@
 // The source and the arguments of kernels/matmul/hopper.cuh.
 #include <algorithm>
 
+#include "engines/map/repack.h"
 #include "engines/matmul/hopper.h"
 
 namespace treadle::products {
@@ -32,6 +33,7 @@ KernelSource source_of(const HopperProblem& hopper, const HopperPlan& plan, cons
   const bool is_ping_pong = plan.shape.schedule == Schedule::kPingPong;
   const std::string config =
       StructWriter("Config")
+          .type("Form", hopper.form.type)
           .type("ElementA", factors.a.view.dtype)
           .type("ElementB", factors.b[0].view.dtype)
           .type("Sum", hopper.problem.sum_dtype)
@@ -49,14 +51,14 @@ KernelSource source_of(const HopperProblem& hopper, const HopperPlan& plan, cons
           .expression("kSchedule", is_ping_pong ? "matmul::Schedule::kPingPong" : "matmul::Schedule::kCooperative")
           .expression("kGrouping", products::source_of(hopper.problem.grouping()))
           .type("Summation", format("matmul::{}Summation", kSummations[static_cast<int>(factors.summation)]))
-          .constant("kMapsRows", hopper.problem.result_rows.has_value())
+          .constant("kMapsRows", hopper.problem.result_rows || hopper.form.maps_rows)
           .constant("kLoadBuffers", plan.load_buffers)
           .constant("kStoreBuffers", plan.store_buffers)
           .constant("kUnrollsEpilogue", !hopper.epilogue.is_long())
           .constant("kBlockColumns", hopper.step.block.size)
           .type("Partials", partials.source())
           .str();
-  return kernel_source("hopper_matmul", "matmul/hopper.cuh", config + hopper.epilogue.source(),
+  return kernel_source(hopper.form.kernel, hopper.form.header, config + hopper.epilogue.source(),
                        "matmul::HopperMatmul<Config, Body>");
 }
 
@@ -73,25 +75,9 @@ void bind_scales(Binder& binder, ScaleParams& params, const Factor& factor) {
 
 void bind_factors(Binder& binder, HopperParams& params, const Problem& problem, const HopperPlan& plan) {
   const PackedFactors& factors = *plan.factors;
-  const Partition& partition = plan.partition;
-  const auto bind_maps = [&](size_t position, const PackedFactor& factor, int lines, int sharers) {
-    SideParams& side = params.sides[std::min<size_t>(position, 1)];
-    side.lines = lines;
-    std::ranges::copy(factor.batch_steps().axes, params.factor_batch_axes[position]);
-    binder.bind(params.factor_maps[position][0], tensor_map_of(factor, problem.grouping(), lines, sharers));
-    const int extent = static_cast<int>(factor.view.dims.end()[-2]);
-    if (!factor.is_k_major || sharers > 1 || extent % lines == 0 || (position == 0 && problem.groups)) return;
-    side.edge_lines = extent % lines;
-    side.first_edge_line = extent - side.edge_lines;
-    binder.bind(params.factor_maps[position][1], tensor_map_of(factor, problem.grouping(), side.edge_lines, 1));
-  };
-  if (factors.gathers) {
-    bind_gather(binder, params.gather, problem.a);
-  } else {
-    bind_maps(0, factors.a, partition.tile_rows, partition.cluster_columns);
-  }
-  for (size_t i = 0; i < factors.b.size(); ++i)
-    bind_maps(1 + i, factors.b[i], partition.tile_columns, partition.cluster_rows);
+  if (factors.gathers) bind_gather(binder, params.gather, problem.a);
+  for (size_t position = factors.gathers ? 1 : 0; position <= factors.b.size(); ++position)
+    bind_maps(binder, params, plan, position, problem.grouping());
   if (factors.summation == Summation::kScaled) {
     bind_scales(binder, params.scales[0], problem.a);
     bind_scales(binder, params.scales[1], problem.b[0]);
@@ -106,12 +92,16 @@ Launch launch_of(const HopperProblem& hopper, const HopperPlan& plan, const Part
   Launch launch{.blocks = std::min<int64_t>(items, hopper.target.sm_count / cluster) * cluster,
                 .threads = (1 + kConsumers) * 128,
                 .cluster = cluster,
-                .shared_bytes = plan.shared_bytes(hopper.epilogue),
+                .shared_bytes = plan.shared_bytes(hopper),
                 .starts_early = true};
 
   HopperParams params{};
   Binder binder(launch.arguments, &params);
-  bind_factors(binder, params, problem, plan);
+  if (hopper.form.bind_factors) {
+    hopper.form.bind_factors(binder, params, plan);
+  } else {
+    bind_factors(binder, params, problem, plan);
+  }
   binder.bind(params.schedule, problem, partition, hopper.target);
   binder.bind(params.result, problem);
   if (partition.split_tiles > 0) {
@@ -123,6 +113,7 @@ Launch launch_of(const HopperProblem& hopper, const HopperPlan& plan, const Part
   hopper.epilogue.bind(binder, params);
 
   launch.arguments.append(params);
+  for (const std::byte byte : hopper.form.params) launch.arguments.append(byte);
   hopper.epilogue.append_operands(launch.arguments);
   while (launch.arguments.bytes().size() % alignof(HopperParams) != 0) launch.arguments.append(int64_t{0});
   return launch;
@@ -130,14 +121,33 @@ Launch launch_of(const HopperProblem& hopper, const HopperPlan& plan, const Part
 
 }  // namespace
 
+void bind_maps(Binder& binder, HopperParams& params, const HopperPlan& plan, size_t position, Grouping grouping) {
+  const bool is_a = position == 0;
+  const PackedFactor& factor = is_a ? plan.factors->a : plan.factors->b[position - 1];
+  const int lines = is_a ? plan.partition.tile_rows : plan.partition.tile_columns;
+  const int sharers = is_a ? plan.partition.cluster_columns : plan.partition.cluster_rows;
+  SideParams& side = params.sides[is_a ? 0 : 1];
+  side.lines = lines;
+  std::ranges::copy(factor.batch_steps().axes, params.factor_batch_axes[position]);
+  binder.bind(params.factor_maps[position][0], tensor_map_of(factor, grouping, lines, sharers));
+  const int extent = static_cast<int>(factor.view.dims.end()[-2]);
+  if (!factor.is_k_major || sharers > 1 || extent % lines == 0 || (is_a && grouping != Grouping::kNone)) return;
+  side.edge_lines = extent % lines;
+  side.first_edge_line = extent - side.edge_lines;
+  binder.bind(params.factor_maps[position][1], tensor_map_of(factor, grouping, side.edge_lines, 1));
+}
+
 int64_t scratch_bytes(const HopperPlan& plan, const Partials& partials) { return layout_of(plan, partials).end; }
 
 std::vector<Action> hopper_actions(const HopperProblem& hopper, const HopperPlan& plan, const Partials& partials) {
   const ScratchLayout scratch = layout_of(plan, partials);
   std::vector<Action> actions = partials.preparing_actions(scratch.partials);
   if (plan.draws_tickets) actions.emplace_back(Fill{{kScratch, scratch.ticket_counter}, 1, 0});
+  const auto copy = [&](const Relay& relay) { actions.emplace_back(repack_call(relay.from, relay.to, hopper.target)); };
+  std::ranges::for_each(hopper.form.before, copy);
   std::ranges::move(repack_actions(*plan.factors), std::back_inserter(actions));
   actions.emplace_back(KernelCall{source_of(hopper, plan, partials), launch_of(hopper, plan, partials, scratch)});
+  std::ranges::for_each(hopper.form.after, copy);
   std::ranges::move(partials.finishing_actions(scratch.partials), std::back_inserter(actions));
   return actions;
 }

@@ -97,6 +97,12 @@ BatchSteps batch_steps_of(const View& view) {
   return steps;
 }
 
+void give_unit_axes_strides(TensorMapSpec& spec) {
+  for (size_t axis = 1; axis < spec.dims.size(); ++axis) {
+    if (spec.dims[axis] == 1) spec.strides[axis] = 16 / bytes_of(spec.dtype);
+  }
+}
+
 int64_t Partition::tiles(const Problem& problem) const {
   const int64_t short_tiles = problem.grouping() == Grouping::kRows ? problem.groups->count - 1 : 0;
   return problem.batches() * std::min(row_tiles(problem) + short_tiles, problem.rows()) * column_tiles(problem);
@@ -125,6 +131,7 @@ void Binder::bind(ResultParams& params, const Problem& problem) {
   for (int axis = rank_of(dims) - 3; axis >= 0; inner_entries *= dims[axis--]) {
     params.batch_axes[axis] = {divisor(inner_entries), divisor(dims[axis])};
   }
+  params.rows.limit = static_cast<int>(dims.end()[-2]);
   if (problem.result_rows) bind(params.rows, *problem.result_rows, dims.end()[-2]);
 }
 

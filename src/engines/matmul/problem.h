@@ -44,6 +44,9 @@ struct BatchSteps {
 };
 BatchSteps batch_steps_of(const View& view);
 
+/// The driver wants a multiple of 16 bytes even where there is no step to take.
+void give_unit_axes_strides(TensorMapSpec& spec);
+
 /// How a product is cut among clusters.
 struct Partition {
   int tile_rows, tile_columns;  ///< Of one block.
