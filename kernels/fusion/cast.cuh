@@ -102,6 +102,25 @@ TREADLE_DEVICE Vec<float, 2> widen_pair(const Vec<T, N>& from, int pair) {
   }
 }
 
+/// Eight values as E2M1, for which Hopper has no instruction. Unlike encode_minifloat, this leaves about half of the
+/// work to the floating-point pipe; with integers alone, quantisation cannot keep up with memory.
+template <int N>
+TREADLE_DEVICE uint32_t pack_e2m1(const Vec<float, N>& from, int first) {
+  // In a sum with this, the last place is 1: the addition rounds, and the low bits are the result.
+  constexpr float kShifter = 0x1p23F;
+  uint32_t codes = 0, signs = 0;
+#pragma unroll
+  for (int i = 7; i >= 0; --i) {
+    const float value = ptx::min(from[first + i], 6.0F), size = ptx::abs(value);  // NaN becomes 6.
+    // The code is a concave function of the size, with a line for each spacing of the format's values.
+    const float code = ptx::min(ptx::min(ptx::fma(size, 2.0F, kShifter), size + (kShifter + 2)),
+                                ptx::min(ptx::fma(size, 0.5F, kShifter + 4), kShifter + 7));
+    codes = codes * 16 + bit_cast<uint32_t>(code);
+    signs = signs << 4 | bit_cast<uint32_t>(value) >> 28;
+  }
+  return codes - bit_cast<uint32_t>(float{kShifter}) * 0x11111111U + (signs & 0x88888888U);
+}
+
 template <class To, class From, int N>
 TREADLE_DEVICE Vec<To, N> cast(const Vec<From, N>& from) {
   Vec<To, N> result{};
@@ -115,6 +134,9 @@ TREADLE_DEVICE Vec<To, N> cast(const Vec<From, N>& from) {
     for (int i = 0; i < N; i += 2) {
       result.words[i / result.kPerWord] |= ptx::pack<To>(from[i], from[i + 1]) << i % result.kPerWord * kBits<To>;
     }
+  } else if constexpr (kIsSame<From, float> && kIsSame<To, Float4E2M1> && N % 8 == 0) {
+#pragma unroll
+    for (int i = 0; i < N; i += 8) result.words[i / 8] = pack_e2m1(from, i);
   } else {
     result = make_vec<N>([&](int i) { return convert<To>(from[i]); });
   }
