@@ -172,6 +172,50 @@ def linear(g, op):
     return getattr(g, op)(q, k, v, gate, strength, use_qk_l2norm=True, **settings)
 
 
+def listed(g, queries, heads, key_heads, size, entries):
+    q, k = g.tensor([4, heads, queries, size]), g.tensor([4, key_heads, 8192, size])
+    values = {"value_features": 512} if size > 256 else {"v": g.tensor_like(k)}
+    return {"q": q, "k": k, "indices": g.tensor([4, key_heads, queries, entries], data_type=types.INT32)} | values
+
+
+@case(latent=(4096, 128, 1, 576, 2048, 1), decode=(1, 128, 1, 576, 2048, 1), blocks=(8192, 64, 4, 128, 16, 64))
+def sparse_attention(g, *sizes):
+    return g.sparse_attention(**listed(g, *sizes[:-1]), block_size=sizes[-1], is_causal=True, generate_stats=True)
+
+
+@case(latent=(4096, 128, 1, 576, 2048, 1), blocks=(8192, 64, 4, 128, 16, 64))
+def sparse_attention_backward(g, queries, heads, key_heads, size, entries, block_size):
+    o, d_o = (g.tensor([4, heads, queries, min(size, 512)]) for _ in range(2))
+    saved = {"o": o, "dO": d_o, "stats": g.tensor([4, heads, queries, 1], data_type=types.FLOAT)}
+    inputs = listed(g, queries, heads, key_heads, size, entries)
+    return g.sparse_attention_backward(**inputs, **saved, block_size=block_size, is_causal=True)
+
+
+@case(decode=())
+def latent_attention(g):
+    cache, table = g.tensor([8192, 1, 64, 576]), g.tensor([64, 1, 128, 1], data_type=types.INT32)
+    lengths = {name: g.tensor([64, 1, 1, 1], data_type=types.INT32) for name in ("seq_len_q", "seq_len_kv")}
+    tables = {"paged_attention_k_table": table, "paged_attention_v_table": table}
+    values = g.slice(cache, [slice(None)] * 3 + [slice(512)])
+    q = g.tensor([64, 128, 1, 576])
+    return g.sdpa(q, cache, values, generate_stats=False, use_padding_mask=True, **lengths, **tables)
+
+
+@case(forward=(False,), backward=(True,))
+def indexer(g, is_backward):
+    inputs = g.tensor([1, 64, 8192, 128]), g.tensor([1, 1, 8192, 128]), g.tensor([1, 64, 8192, 1])
+    if not is_backward:
+        return g.top_k(g.indexer_scores(*inputs, causal_ratio=1), 2048)
+    d_scores, indices = (g.tensor([1, 1, 8192, 2048], data_type=each) for each in (types.FLOAT, types.INT32))
+    return g.indexer_scores_backward(*inputs, d_scores, indices)
+
+
+@case(forward=())
+def native_sparse_attention(g):
+    keys = [g.tensor([1, 4, 16384, 128]) for _ in range(2)]
+    return g.native_sparse_attention(g.tensor([1, 64, 16384, 128]), *keys, g.tensor([1, 64, 16384, 3]))
+
+
 @case(narrow=(128,), wide=(8192,))
 def rms_norm(g, width):
     return g.rmsnorm(phase.TRAINING, g.tensor([16384, width]), g.tensor([1, width]), epsilon=1e-5)

@@ -394,7 +394,8 @@ def causal_conv1d(r, op):
         return ref.causal_conv1d(*arrays[:2], bias, silu)
 
     activation = treadle.pointwise_mode.SWISH_FWD if silu else treadle.pointwise_mode.IDENTITY
-    r.add(op, inputs, reference, method(r, op, activation=activation), compute=r.compute_type())
+    underflow = 2.0**-100 * silu  # A sigmoid below 2^-126 is flushed, and the other factors scale that loss.
+    r.add(op, inputs, reference, method(r, op, activation=activation), compute=r.compute_type(), floor=underflow)
 
 
 @grows("unstack_pointers")

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import random_layers  # noqa: F401  # Adds its growers.
 import random_recurrences  # noqa: F401
+import random_sparse  # noqa: F401  # Adds its growers.
 from number_formats import ALL_TYPES, widen
 from random_graph import RandomGraph, RejectedError
 from random_ops import GROWERS

@@ -17,6 +17,7 @@
 #include "treadle/ops/positions.hpp"
 #include "treadle/ops/reduction.hpp"
 #include "treadle/ops/resample.hpp"
+#include "treadle/ops/sparse.hpp"
 #include "treadle/ops/stack_pointers.hpp"
 
 namespace treadle::graph {
@@ -46,6 +47,7 @@ using Operations = AllOf<
     PositionsOperations<Self>,
     ReductionOperations<Self>,
     ResampleOperations<Self>,
+    SparseOperations<Self>,
     StackPointersOperations<Self>,
     NoOperations>;
 // clang-format on

@@ -6,6 +6,25 @@
 
 namespace treadle::kernels::attention::generic {
 
+/// One row's step of the online softmax. Its scores become exponentials.
+TREADLE_DEVICE void exponentiate(int row, Square& scores, RowSoftmax& softmax, Square (&sums)[kSliceTiles]) {
+  float largest = softmax.max;
+#pragma unroll
+  for (int i = row * kSide; i < (row + 1) * kSide; ++i) largest = ptx::max(largest, scores[i]);
+  largest = reduce_across(largest, [](float a, float b) { return ptx::max(a, b); });
+  const float decay = softmax.decay_to(largest);
+  const float reference = largest == -float_infinity() ? 0.0F : largest;
+  float total = 0;
+#pragma unroll
+  for (int i = row * kSide; i < (row + 1) * kSide; ++i) {
+    scores[i] = ptx::exp(scores[i] - reference);
+    total += scores[i];
+#pragma unroll
+    for (int tile = 0; tile < kSliceTiles; ++tile) sums[tile][i] *= decay;
+  }
+  softmax = {largest, softmax.sum * decay + sum_across(total)};
+}
+
 template <class Config>
 struct Forward {
   static constexpr int kThreads = generic::kThreads;
@@ -61,25 +80,6 @@ struct Forward {
       return sum * factors[row] * scalars.output_scale;
     });
     extremes.publish(p);
-  }
-
- private:
-  static TREADLE_DEVICE void exponentiate(int row, Square& scores, RowSoftmax& softmax, Square (&sums)[kSliceTiles]) {
-    float largest = softmax.max;
-#pragma unroll
-    for (int i = row * kSide; i < (row + 1) * kSide; ++i) largest = ptx::max(largest, scores[i]);
-    largest = reduce_across(largest, [](float a, float b) { return ptx::max(a, b); });
-    const float decay = softmax.decay_to(largest);
-    const float reference = largest == -float_infinity() ? 0.0F : largest;
-    float total = 0;
-#pragma unroll
-    for (int i = row * kSide; i < (row + 1) * kSide; ++i) {
-      scores[i] = ptx::exp(scores[i] - reference);
-      total += scores[i];
-#pragma unroll
-      for (int tile = 0; tile < kSliceTiles; ++tile) sums[tile][i] *= decay;
-    }
-    softmax = {largest, softmax.sum * decay + sum_across(total)};
   }
 };
 

@@ -43,7 +43,7 @@ struct Forward {
       if (warp == 3) {
         if constexpr (kIsSame<typename Config::KeyLoader, PagedKeys>) prefetch_table(p, p.k.table);
         if constexpr (kIsSame<typename Config::ValueLoader, PagedKeys>) prefetch_table(p, p.v.table);
-        write_padding(p);
+        write_padding<typename Config::OutputStore>(p);
       }
     } else {
       if constexpr (kSharesRegisters) ptx::grow_registers<kConsumers == 1 ? 216 : kConsumers == 2 ? 232 : 160>();
@@ -93,15 +93,6 @@ struct Forward {
     constexpr int kEntriesPerSector = 8;
     const int entry = (ptx::block_index() * kWarpThreads + ptx::lane_index()) * kEntriesPerSector;
     if (entry < p.table_entries) ptx::prefetch_l2(static_cast<const int*>(table.data) + entry);
-  }
-
-  static TREADLE_DEVICE void write_padding(const ForwardLaunch& p) {
-    zero_padding<typename Config::OutputStore>(p.o, p.queries, p.batches, p.heads, p.value_features);
-    const auto is_padded = [](const Tokens& tensor) { return tensor.data && !tensor.offsets; };
-    if (!is_padded(p.stats) && !is_padded(p.score_max) && !is_padded(p.score_sum_exp)) return;
-    for_each_padding_row<1>(p.queries, p.batches, p.heads, [&](int batch, int head, int query) {
-      store_statistics(p, {batch, head, query}, {-float_infinity(), 0}, false);
-    });
   }
 };
 

@@ -1,7 +1,7 @@
 // Writes results from accumulators, and the padding of dense ones. Each warp works alone.
 #pragma once
 
-#include "attention/problem.cuh"
+#include "attention/rows.cuh"
 #include "primitives/fragment.cuh"
 
 namespace treadle::kernels::attention::hopper {
@@ -140,6 +140,17 @@ TREADLE_DEVICE void zero_padding(const Tokens& tensor, const Lengths& lengths, i
       else
         store_vector(tensor.data, row + feature, Vec<T, kWidth>{});
     }
+  });
+}
+
+/// Of all the forward pass's outputs.
+template <class Store>
+TREADLE_DEVICE void write_padding(const ForwardProblem& p) {
+  zero_padding<Store>(p.o, p.queries, p.batches, p.heads, p.value_features);
+  const auto is_padded = [](const Tokens& tensor) { return tensor.data && !tensor.offsets; };
+  if (!is_padded(p.stats) && !is_padded(p.score_max) && !is_padded(p.score_sum_exp)) return;
+  for_each_padding_row<1>(p.queries, p.batches, p.heads, [&](int batch, int head, int query) {
+    store_statistics(p, {batch, head, query}, {-float_infinity(), 0}, false);
   });
 }
 

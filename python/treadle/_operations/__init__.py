@@ -17,6 +17,7 @@ from treadle._operations import pointwise as _pointwise
 from treadle._operations import positions as _positions
 from treadle._operations import reduction as _reduction
 from treadle._operations import resample as _resample
+from treadle._operations import sparse as _sparse
 from treadle._operations import stack_pointers as _stack_pointers
 
 
@@ -132,5 +133,13 @@ class Operations(GraphBase):
     reduction = _reduction.reduction
     softmax = _reduction.softmax
     resample = _resample.resample
+    top_k = _sparse.top_k
+    sparse_attention = _sparse.sparse_attention
+    sparse_attention_backward = _sparse.sparse_attention_backward
+    indexer_scores = _sparse.indexer_scores
+    indexer_scores_backward = _sparse.indexer_scores_backward
+    key_importance = _sparse.key_importance
+    native_sparse_attention = _sparse.native_sparse_attention
+    native_sparse_attention_backward = _sparse.native_sparse_attention_backward
     stack_pointers = _stack_pointers.stack_pointers
     unstack_pointers = _stack_pointers.unstack_pointers

@@ -149,6 +149,18 @@ Store store_for(const TokenTensor& tensor) {
   return {policy("ElementStore"), 1};
 }
 
+KernelCall merge_call(const AttentionForward& anchor, const hopper::ForwardLaunch& params, Arguments arguments,
+                      int64_t blocks) {
+  const Functions functions{.scalars = &anchor.scalars};
+  StructWriter config =
+      StructWriter("Config").type("O", anchor.o.view.dtype).constant("kHasSoftmax", anchor.has_softmax);
+  return {source_of("hopper_attention_merge", "hopper/merge.cuh", "Merge", functions.source(config)),
+          {.blocks = blocks * params.split.merge_blocks(params.queries.capacity, params.packing.log2),
+           .threads = hopper::SplitWorkspace::kMergeThreads,
+           .starts_early = true,
+           .arguments = functions.appended_to(std::move(arguments))}};
+}
+
 double roofline_microseconds(double flops, double bytes, const Target& target) {
   constexpr double kLaunchMicroseconds = 8;
   constexpr double kFlopsPerSmMicrosecond = 5.4e6;

@@ -66,6 +66,10 @@ struct Store {
 
 Store store_for(const TokenTensor& tensor);
 
+/// Finishes the tiles that a forward kernel of so many blocks has split. `arguments` are those of `params`.
+KernelCall merge_call(const AttentionForward& anchor, const hopper::ForwardLaunch& params, Arguments arguments,
+                      int64_t blocks);
+
 /// A time for the cost model.
 double roofline_microseconds(double flops, double bytes, const Target& target);
 

@@ -227,7 +227,7 @@ class ForwardPlan {
                     .shared_bytes = tiling_.shared_bytes(),
                     .starts_early = true,
                     .arguments = functions.appended_to(binder.arguments())}});
-    if (split_) actions.emplace_back(merge_call(params, without_maps));
+    if (split_) actions.emplace_back(merge_call(anchor_, params, without_maps, blocks_));
     return actions;
   }
 
@@ -354,17 +354,6 @@ class ForwardPlan {
                                              : "BandWalk<kKeys>");
     config.type("KeyLoader", loader(anchor_.k)).type("ValueLoader", loader(anchor_.v));
     return config.type("OutputStore", store.policy);
-  }
-
-  KernelCall merge_call(const hopper::ForwardLaunch& params, Arguments arguments) const {
-    const Functions functions{.scalars = &anchor_.scalars};
-    StructWriter config =
-        StructWriter("Config").type("O", anchor_.o.view.dtype).constant("kHasSoftmax", anchor_.has_softmax);
-    return {source_of("hopper_attention_merge", "hopper/merge.cuh", "Merge", functions.source(config)),
-            {.blocks = blocks_ * params.split.merge_blocks(params.queries.capacity, packing_.log2),
-             .threads = hopper::SplitWorkspace::kMergeThreads,
-             .starts_early = true,
-             .arguments = functions.appended_to(std::move(arguments))}};
   }
 
   AttentionForward anchor_;  // With the copies in place of what TMA cannot read.

@@ -33,6 +33,8 @@ class AttentionCall {
   Visibility visibility(int batch) const;
 
   /// `head` is the tensor's own.
+  int64_t row_offset(const TokenTensor& tensor, int64_t batch, int head, int64_t token) const;
+  int64_t integer(const View& view, int64_t offset) const;
   void read(const TokenTensor& tensor, int batch, int head, Range tokens, Matrix& rows) const;
   void read_for_query_head(const TokenTensor& tensor, const ScoreTile& tile, Matrix& rows) const;
   float element(const View& view, const Dims& at) const;
@@ -54,10 +56,8 @@ class AttentionCall {
   void dump_dropout() const;
 
  private:
-  int64_t integer(const View& view, int64_t offset) const;
   void remove_masked(const ScoreTile& tile, Matrix& scores);
   int length(const SequenceLengths& lengths, int batch) const;
-  int64_t row_offset(const TokenTensor& tensor, int64_t batch, int head, int64_t token) const;
 
   const Attention& anchor_;
   const Addresses& addresses_;

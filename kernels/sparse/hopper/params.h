@@ -1,0 +1,38 @@
+// What the Hopper kernels over gathered keys are told beyond their problem.
+#pragma once
+
+#include "attention/hopper/params.h"
+#include "sparse/params.h"
+
+namespace treadle::kernels::attention::listed {
+
+inline constexpr int kPanelColumns = 64;  ///< Tiles are made of panels of 128 bytes a row.
+
+/// With lists, `keys` and `band` describe the slots, which is what the schedules then deal out.
+struct GatherLaunch : hopper::ForwardLaunch {
+  Lists key_lists;
+};
+
+/// A thread of the first consumer hands the second its probabilities and a factor for each of its rows.
+TREADLE_HOST_DEVICE constexpr int hand_over_bytes(int keys) { return 128 * (keys + 8); }
+
+struct ScoresLaunch : ListScores {
+  int run_slots;  ///< Of one block.
+};
+
+/// The gradients of the keys are added up in fp32, with rows of whole panels. Among each 16 features, the order is
+/// 0 1 8 9 2 3 10 11 and so on, so that a thread's part of them is one vector.
+struct BackwardLaunch : ListBackward {
+  KeyTokens key_sums, value_sums;
+};
+
+struct KeySumProblem {
+  static constexpr int kThreads = 256;
+
+  Tokens sums, result;
+  Lengths keys;
+  int heads, features;
+  int blocks_per_sequence;
+};
+
+}  // namespace treadle::kernels::attention::listed
