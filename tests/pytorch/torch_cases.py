@@ -150,6 +150,16 @@ CASES = {
             make.integers([45, 9]),
         ),
     ),
+    "block_sparse_attention": Case(
+        lambda *t: ours.block_sparse_attention(*t, block_size=64, is_causal=True),
+        lambda q, k, v, _: plain_attention(q, k, v, causal)[0],
+        lambda make, n: (heads(make, n, 4), heads(make, n, 2), heads(make, n, 2), make.integers([[[[1] * 3] * 3]])),
+    ),
+    "hstu_attention": Case(
+        lambda *t: ours.hstu_attention(*t, scale=0.2, output_scale=0.1, is_causal=True),
+        lambda q, k, v, bias: 0.1 * functional.silu(0.2 * q @ k.mT + bias).tril() @ v,
+        lambda make, n: (heads(make, n, 2), heads(make, n, 2), heads(make, n, 2), make(1, 2, n, n)),
+    ),
     "linear": Case(
         lambda x, w, b, r: ours.linear(x, w, b, activation="gelu", residual=r),
         lambda x, w, b, r: functional.gelu(functional.linear(x, w, b)) + r,

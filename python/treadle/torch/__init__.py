@@ -5,10 +5,14 @@ from .convolution import causal_conv1d, conv1d, conv2d, conv3d
 from .dense import fp8_linear, gated_mlp, linear
 from .experts import grouped_mm, moe_grouped_matmul, moe_mlp
 from .explain import graphs_of
+from .masked_attention import block_map_of_intervals, block_map_of_lists, block_sparse_attention, hstu_attention
 from .norms import layer_norm, rms_norm
 from .rotary import rope
 
 __all__ = [
+    "block_map_of_intervals",
+    "block_map_of_lists",
+    "block_sparse_attention",
     "causal_conv1d",
     "conv1d",
     "conv2d",
@@ -17,6 +21,7 @@ __all__ = [
     "gated_mlp",
     "graphs_of",
     "grouped_mm",
+    "hstu_attention",
     "layer_norm",
     "linear",
     "merge_attention",
