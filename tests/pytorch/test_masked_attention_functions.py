@@ -92,6 +92,15 @@ def test_the_originals_block_sparse_attention(make, layout, has_sizes):
     assert_explicit([o, lse, *gradients], reference, (q, k, v), [d_o, lse])
 
 
+def test_packed_attention_takes_the_expanded_gradient_of_a_sum(make):
+    packing = (make.integers(STARTS_Q), make.integers(STARTS_K), 150, 260)
+    assert_matches(
+        lambda *t: block_sparse_attention(*t, packing=packing).sum((0, 2)),
+        lambda *t: for_each_sequence(lambda q, k, v, _: plain_attention(q, k, v), *t)[0].sum((0, 2)),
+        *(make(tokens, 2, 64) for tokens in (190, 310, 310)),
+    )
+
+
 def test_flex_attention_on_dense_tensors(make):
     q, k, v = make(2, 140, 4, 64), make(2, 300, 2, 64), make(2, 300, 2, 32)
     bounds = random_bounds(4, 280, q.device)

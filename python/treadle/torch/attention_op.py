@@ -107,6 +107,8 @@ class _Side:
         if self.starts:
             (_, heads, _, features), token_stride = tensor.get_dim(), tensor.get_stride()[2]
             tensor.set_dim([self.batch, heads, self.capacity, features])
+            if token_stride == 0:  # Expanded, as the gradient of a sum is. A multiplier cannot be 0.
+                return tensor.set_stride([0, *tensor.get_stride()[1:]])
             tensor.set_ragged_offset(self.starts).set_ragged_offset_multiplier(token_stride)
         return tensor
 
