@@ -58,6 +58,16 @@ std::pair<View, int64_t> base_of(const View& view, const Dims& dims) {
   return {base, view.offset - base.offset};
 }
 
+/// A mask or a bias that pointwise work spreads over queries and keys. Storing it would take quadratic memory.
+bool is_made_for_each_score(const Program& program, const Instruction& instruction) {
+  const auto spans_scores = [](const Dims& dims) { return dims.size() >= 2 && dims.back() > 1 && dims.end()[-2] > 1; };
+  return instruction.is_pointwise() && spans_scores(instruction.dims) &&
+         std::ranges::none_of(instruction.term.arguments, [&](int id) {
+           return id != Term::kNone && !program.instructions[id].is_pointwise() &&
+                  spans_scores(program.instructions[id].dims);
+         });
+}
+
 }  // namespace
 
 Value Builder::add(Instruction instruction) {
@@ -274,8 +284,11 @@ Expression Builder::function(const Dims& dims, const std::vector<Value>& placeho
     if (const auto found = std::ranges::find(placeholders, id, &Value::id); found != placeholders.end()) {
       return self.anchor(static_cast<int>(found - placeholders.begin()), value.dtype());
     }
-    if (!depends_on_placeholder(id))
-      return (*this)[value].is_cheap() && !(*this)[value].home ? std::nullopt : std::optional(self.load(stored(value)));
+    if (!depends_on_placeholder(id)) {
+      const Instruction& instruction = (*this)[value];
+      const bool is_inlined = instruction.is_cheap() || is_made_for_each_score(program_, instruction);
+      return is_inlined && !instruction.home ? std::nullopt : std::optional(self.load(stored(value)));
+    }
     if (!(*this)[value].is_pointwise()) {
       fail(Status::INVALID_VALUE, "a callback may apply only pointwise operations to its own argument");
     }
