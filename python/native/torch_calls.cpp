@@ -189,11 +189,12 @@ void bind_torch_calls(nb::module_& module) {
            "graph"_a, "allocators"_a, "result_count"_a, "returns_tuple"_a, "slots"_a, "device"_a, "current_stream"_a)
       .def_ro("graph", &Launch::graph);
   nb::class_<Caller>(module, "Caller")
-      .def(nb::init<Torch, nb::dict, Object, Object, Object>(), "torch"_a, "launches"_a, "build"_a, "dispatch"_a,
-           "record"_a)
+      .def(nb::init<Torch, nb::typed<nb::dict, nb::bytes, Launch>, Object, Object, Object>(), "torch"_a, "launches"_a,
+           "build"_a, "dispatch"_a, "record"_a)
       .def_rw("record", &Caller::record)
-      .def("call", &Caller::call, "Takes the shortest way that means the same as the registered op.")
-      .def("run", &Caller::run, "The op's kernel.");
+      .def("call", &Caller::call, nb::sig("def call(self, arguments: tuple[object, ...], /) -> object"),
+           "Takes the shortest way that means the same as the registered op.")
+      .def("run", &Caller::run, nb::sig("def run(self, *arguments: object) -> object"), "The op's kernel.");
 }
 
 }  // namespace treadle::python

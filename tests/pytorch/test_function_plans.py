@@ -11,6 +11,7 @@ import treadle.torch as ours
 pytestmark = [pytest.mark.devices("cpu"), pytest.mark.usefixtures("device")]
 
 MATMUL, ATTENTION, MAP = "hopper_matmul", "hopper_attention", "(pointwise|rows|reduction)"
+CONVOLUTION = "hopper_convolution"
 GROUPED = [MAP, MATMUL]  # The offsets, then the product.
 STEPS = {
     "attention": [[ATTENTION], [ATTENTION]],
@@ -23,6 +24,7 @@ STEPS = {
     "moe_mlp": [[".*sort", MATMUL, MATMUL, MAP], [".*sort", MATMUL, MAP, MATMUL, MATMUL, MATMUL, MAP]],
     "rms_norm": [["rows"], ["rows"]],
     "layer_norm": [["rows"], ["rows"]],
+    "conv2d": [[CONVOLUTION], [MAP, CONVOLUTION, CONVOLUTION]],
     "rope": [["pointwise"], ["pointwise"]],
 }
 """For each op that is called, the engine of each step."""

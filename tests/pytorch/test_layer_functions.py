@@ -88,6 +88,11 @@ def test_the_residual_stream_keeps_its_wider_type_and_may_be_used_alone(device):
     x, weight, stream = narrow(7, 64), wide(64), wide(7, 64, scale=3)
     normed, total = ours.rms_norm(x, (64,), weight, residual=stream)
     assert normed.dtype == torch.bfloat16 and torch.equal(total, x + stream)
+    assert_matches(
+        lambda x, w, r: ours.rms_norm(x, (64,), w, residual=r),
+        lambda x, w, r: (functional.rms_norm(x + r, (64,), w), x + r),
+        *(x, weight, stream),
+    )
     assert all(gradient.eq(1).all() for gradient in torch.autograd.grad(total.sum(), (x, stream)))
 
 

@@ -5,6 +5,7 @@ from .convolution import causal_conv1d, conv1d, conv2d, conv3d
 from .dense import fp8_linear, gated_mlp, linear
 from .experts import grouped_mm, moe_grouped_matmul, moe_mlp
 from .explain import graphs_of
+from .flex import flex_attention
 from .masked_attention import block_map_of_intervals, block_map_of_lists, block_sparse_attention, hstu_attention
 from .norms import layer_norm, rms_norm
 from .rotary import rope
@@ -17,6 +18,7 @@ __all__ = [
     "conv1d",
     "conv2d",
     "conv3d",
+    "flex_attention",
     "fp8_linear",
     "gated_mlp",
     "graphs_of",

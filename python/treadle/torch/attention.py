@@ -26,6 +26,7 @@ def scaled_dot_product_attention(
     bottom_right: bool = False,
     seq_len_q: Tensor | None = None,
     seq_len_kv: Tensor | None = None,
+    key_intervals: Tensor | None = None,
     sinks: Tensor | None = None,
     soft_cap: float | None = None,
     return_lse: bool = False,
@@ -37,6 +38,8 @@ def scaled_dot_product_attention(
         right_bound: It sees this many beyond the diagonal. `is_causal` makes it 0.
         bottom_right: The diagonal ends at the last query and key, as decoding needs.
         seq_len_q, seq_len_kv: The length of each batch entry, as integers on the device.
+        key_intervals: int32 [batch or 1, heads or 1, queries, n], with n odd. With the bounds F0 <= F1 <= ...,
+            a query sees the keys in [0, F0), [F1, F2) and so on. Other blocks are skipped.
         sinks: One more logit for each head, which has no value.
         soft_cap: Scores become soft_cap * tanh(score / soft_cap), before the mask is added.
         return_lse: Also return each row's log(sum(exp(score))), in fp32. It has a gradient.
@@ -58,7 +61,17 @@ def scaled_dot_product_attention(
     if attn_mask is not None and not (is_regular and attn_mask.dim() == 4):
         attn_mask = _with_one_batch_axis(attn_mask, batch if math.prod(attn_mask.shape[:-3]) > 1 else ())
 
-    tensors = (attn_mask, _in_fp32(sinks), seq_len_q, seq_len_kv, None, None, None, _seed(query, dropout_p))
+    tensors = (
+        attn_mask,
+        _in_fp32(sinks),
+        seq_len_q,
+        seq_len_kv,
+        None,
+        None,
+        None,
+        key_intervals,
+        _seed(query, dropout_p),
+    )
     band = (left_bound, 0 if is_causal else right_bound, bottom_right)
     output, lse = forward(query, key, value, *tensors, 0, 0, dropout_p, scale, soft_cap, *band)
     if not is_regular:
@@ -99,7 +112,7 @@ def varlen_attention(
         seq_len_q, seq_len_kv: For sequences that do not fill the room up to the next.
     """
     query, key, value = autocast(query, key, value)
-    tensors = (_in_fp32(sinks), seq_len_q, seq_len_kv, cu_seq_len_q, cu_seq_len_kv, None, _seed(query, dropout_p))
+    tensors = (_in_fp32(sinks), seq_len_q, seq_len_kv, cu_seq_len_q, cu_seq_len_kv, None, None, _seed(query, dropout_p))
     band = (left_bound, 0 if is_causal else right_bound, bottom_right)
     sizes = (max_seq_len_q, max_seq_len_kv)
     results = forward(query, key, value, None, *tensors, *sizes, dropout_p, scale, soft_cap, *band)
@@ -132,7 +145,7 @@ def paged_attention(
         seq_len_kv: [batch]: the tokens in the cache, the queries' own among them.
     """
     (query,) = autocast(query)
-    tensors = (None, _in_fp32(sinks), None, seq_len_kv, cu_seq_len_q, None, page_table, None)
+    tensors = (None, _in_fp32(sinks), None, seq_len_kv, cu_seq_len_q, None, page_table, None, None)
     band = (left_bound, 0 if is_causal else None, True)
     results = forward(query, key_cache, value_cache, *tensors, max_seq_len_q, 0, 0.0, scale, soft_cap, *band)
     return results if return_lse else results[0]

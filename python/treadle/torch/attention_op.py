@@ -36,6 +36,7 @@ def _allocate(
     starts_q: Tensor | None,
     starts_kv: Tensor | None,
     page_table: Tensor | None,
+    key_intervals: Tensor | None,
     seed: Tensor | None,
     longest_q: int,
     longest_kv: int,
@@ -78,7 +79,7 @@ class _Side:
             getattr(graph.named, f"{what}_{suffix}") for what in ("seq_len", "starts", "longest")
         )
         self.graph, self.starts = graph, None
-        self.options = {f"seq_len_{suffix}": _column(graph, lengths)} if lengths else {}
+        self.options: dict[str, Any] = {f"seq_len_{suffix}": _column(graph, lengths)} if lengths else {}
         if starts is None:
             return
         tokens = len(graph.arguments[name])
@@ -142,6 +143,7 @@ def _common(graph: OpGraph) -> tuple[_Side, _Side, dict[str, Any]]:
         "v": keys.read(given.value),
         "attn_scale": scale_of(graph),
         "bias": given.bias,
+        "key_intervals": given.key_intervals,
         "sink_token": given.sinks and graph.view(given.sinks, _along_heads),
         "dropout": given.seed and (given.dropout_p, _column(graph, given.seed), graph.tensor_scalar(0)),
         "score_mod": cap if given.soft_cap else None,
@@ -155,7 +157,7 @@ def _common(graph: OpGraph) -> tuple[_Side, _Side, dict[str, Any]]:
 
 
 def _declare(graph: OpGraph, *_: Any) -> None:
-    queries, _, options = _common(graph)
+    queries, _keys, options = _common(graph)
     if table := graph.named.page_table:
         pages = min(len(graph.arguments[name]) for name in ("key", "value"))
         if pages == 0:

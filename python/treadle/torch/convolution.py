@@ -36,7 +36,7 @@ def _function(rank: int) -> Any:
         """PyTorch's function of this name, then `activation`, then `+ residual`. Channels-last tensors are fastest."""
         if input.dim() == rank + 1:
             fused = {"activation": activation, "residual": None if residual is None else residual[None]}
-            return convolve(input[None], weight, bias, stride, padding, dilation, groups, **fused)[0]  # type: ignore[arg-type]
+            return convolve(input[None], weight, bias, stride, padding, dilation, groups, **fused)[0]
         input, weight = autocast(input, weight)
         stride, dilation = each_axis(stride), each_axis(dilation)
         if isinstance(padding, str):

@@ -39,8 +39,9 @@ _TRAINED = ("x", "w_up", "w_down", "expert_weights")
 
 
 def _declare_layer_gradients(graph: OpGraph, wanted: dict[str, Tensor]) -> None:
-    gradient, saved, *tensors = graph.operands[:7]
-    for name, found in zip(_TRAINED, graph.moe_mlp_backward(gradient, *tensors, saved), strict=True):
+    gradient, saved, x, w_up, w_down, ids, weights = graph.operands[:7]
+    gradients = graph.moe_mlp_backward(gradient, x, w_up, w_down, ids, weights, saved)
+    for name, found in zip(_TRAINED, gradients, strict=True):
         if name in wanted:
             graph.write(found, wanted[name])
 

@@ -23,8 +23,8 @@ def graphs_of(function: Callable[[], object], sm_version: int | None = None) -> 
             if known := GraphOp.registered.get(op):
                 here = {"handle": _arrays.shared_handle(str(arguments[0].device))}
                 graph = known.declare(arguments, **({"sm_version": sm_version} if sm_version else here))
-                graph.forget_tensors()
                 graph.build_operation_graph()
+                graph.forget_tensors()
                 graph.create_execution_plans([treadle.heur_mode.A])
                 found.append((known.name, graph))
             return op(*arguments, **keywords or {})

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .graph_op import GraphOp
+from .graph_op import GraphOp, annotate
 from .op_graph import OpGraph
 
 
@@ -59,7 +59,7 @@ class Gradients(GraphOp):
             declare(graph, {name: result for name, result, is_wanted in triples if is_wanted})
 
         types = dict.fromkeys(("gradient", *saves), Tensor) | {n: p.annotation for n, p in parameters.items()}
-        _annotate(allocate, types | {"wanted": list[bool]}, len(of))
+        annotate(allocate, types | {"wanted": list[bool]}, len(of))
         super().__init__(f"{forward.name}_backward", allocate, declare_wanted)
         forward.differentiate(self._save, self._backward)
 
@@ -89,11 +89,3 @@ class Gradients(GraphOp):
         if self._added is not None and needed[self._added]:
             found[self._added] = gradient
         return tuple(found)
-
-
-def _annotate(function: Any, types: Mapping[str, Any], result_count: int) -> None:
-    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    function.__signature__ = inspect.Signature(
-        [inspect.Parameter(name, kind, annotation=annotation) for name, annotation in types.items()],
-        return_annotation=tuple.__class_getitem__((Tensor,) * result_count),
-    )

@@ -1,8 +1,9 @@
 """Turns a function that declares a graph into a PyTorch custom op."""
 
 import functools
+import inspect
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -105,22 +106,25 @@ class GraphOp:
         device = arguments[0].device
         with torch.no_grad():
             graph = self.declare(arguments, handle=_arrays.shared_handle(str(device)))
-        graph.build([treadle.heur_mode.A])
-        allocators = [_allocator(each.shape, each.stride(), each.dtype, device) for each in graph.results]
+            allocators = [_allocator(each.shape, each.stride(), each.dtype, device) for each in graph.results]
+            result_count = len(allocators)
+            try:
+                graph.build([treadle.heur_mode.A])
+            finally:
+                graph.forget_tensors()
         if size := graph.get_workspace_size():
             allocators.append(_allocator((size,), (1,), torch.uint8, device))
         ordinal = -1 if device.type == "cpu" else device.index
         launch = core.Launch(
             graph,
             allocators,
-            len(graph.results),
+            result_count,
             graph.returns_tuple,
             graph.slots(),
             ordinal,
             # PyTorch's public form of this query makes a Stream object, which costs more than the launch.
             functools.partial(torch._C._cuda_getCurrentRawStream, ordinal) if ordinal >= 0 else int,
         )
-        graph.forget_tensors()
         with self._lock:
             self.graphs[key] = launch
             if len(self.graphs) > CACHED_GRAPHS:
@@ -138,7 +142,7 @@ class GraphOp:
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
         function: Any = type(f"treadle_{self.name}", (torch.autograd.Function,), methods)
         # Function.apply adds only the handling of torch.func, whose calls never come here.
-        return super(torch.autograd.Function, function).apply
+        return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
     def _refuse_gradient(self, *_: object) -> None:
         raise RuntimeError(f"{self.op} has no derivative")
@@ -158,6 +162,15 @@ def _allocator(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype,
         return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
     allocate = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
     return functools.partial(allocate, tuple(shape), tuple(strides), dtype)
+
+
+def annotate(function: Any, types: Mapping[str, Any], result_count: int) -> None:
+    """For an `allocate` whose parameters are not written out."""
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    function.__signature__ = inspect.Signature(
+        [inspect.Parameter(name, kind, annotation=annotation) for name, annotation in types.items()],
+        return_annotation=tuple.__class_getitem__((Tensor,) * result_count),
+    )
 
 
 def autocast(*tensors: Any) -> Sequence[Any]:

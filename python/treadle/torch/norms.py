@@ -109,9 +109,10 @@ def _allocate_backward(
     axes: int,
     activation: str | None,
     wanted: list[bool],
-) -> tuple[Tensor, Tensor, Tensor]:
-    d_input, d_weight, d_bias = map(like_if, wanted, (input, weight, bias), [input] * 3)
-    return d_input, d_weight, d_bias
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """`input` is what was normalised. If that is a sum of a wider type, its gradient is written in both types."""
+    d_input, d_sum, d_weight, d_bias = map(like_if, wanted, (gradient, input, weight, bias), [input] * 4)
+    return d_input, d_sum, d_weight, d_bias
 
 
 def _declare_backward(graph: OpGraph, *_: Any) -> None:
@@ -120,7 +121,7 @@ def _declare_backward(graph: OpGraph, *_: Any) -> None:
     count = len(graph.arguments["statistics"])
     inverse, *mean = (graph.view(given.statistics, functools.partial(_statistic, index)) for index in range(count))
     if given.activation:
-        normalized = graph.mul(graph.sub(x, *mean) if mean else x, inverse)
+        normalized = graph.mul(graph.sub(x, mean[0]) if mean else x, inverse)
         before = add(graph, graph.mul(normalized, scale), given.bias and graph.rows(given.bias, axes))
         gradient = activation_gradient(graph, given.activation, gradient, before)
     if mean:
@@ -128,9 +129,9 @@ def _declare_backward(graph: OpGraph, *_: Any) -> None:
     else:
         d_input, *others = graph.rmsnorm_backward(gradient, x, scale, inverse, has_dbias=True)
     d_input = add(graph, d_input, given.d_stream and graph.rows(given.d_stream, axes))
-    for value, result, is_wanted in zip((d_input, *others), graph.results, given.wanted, strict=True):
+    for value, result, is_wanted in zip((d_input, d_input, *others), graph.results, given.wanted, strict=True):
         if is_wanted:
-            graph.write(value, result, functools.partial(as_rows, axes=axes))
+            graph.write(graph.identity(value), result, functools.partial(as_rows, axes=axes))
 
 
 def _save(ctx: Any, arguments: Sequence[Any], output: Sequence[Tensor]) -> None:
@@ -143,11 +144,13 @@ def _save(ctx: Any, arguments: Sequence[Any], output: Sequence[Tensor]) -> None:
 
 def _differentiate(ctx: Any, gradient: Tensor | None, d_stream: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
     needed = ctx.needs_input_grad
-    d_input, d_weight, d_bias = d_stream, None, None
+    found = (d_stream, d_stream, None, None)
     if gradient is not None:
-        wanted = [needed[0] or needed[1], needed[2], needed[3]]
-        d_input, d_weight, d_bias = backward(gradient, d_stream, *ctx.saved_tensors, *ctx.settings, wanted)
-    found = (d_input, d_input, d_weight, d_bias)
+        saved = ctx.saved_tensors
+        is_wider = saved[0].dtype != gradient.dtype
+        wanted = [needed[0] or (needed[1] and not is_wider), needed[1] and is_wider, needed[2], needed[3]]
+        d_input, d_sum, d_weight, d_bias = backward(gradient, d_stream, *saved, *ctx.settings, wanted)
+        found = (d_input, d_sum if is_wider else d_input, d_weight, d_bias)
     return tuple(found[index] if is_needed else None for index, is_needed in enumerate(needed))
 
 
