@@ -9,15 +9,20 @@ from treadle.torch.graph_op import GraphOp
 
 
 class OnEmulator(TorchDispatchMode):
-    def __init__(self, handle):
+    def __init__(self, handle, only_builds=False):
         super().__init__()
-        self.handle = handle
+        self.handle, self.only_builds = handle, only_builds
 
     def __torch_dispatch__(self, op, types, arguments=(), keywords=None):
         if op not in GraphOp.registered:
             return op(*arguments, **keywords or {})
         graph = GraphOp.registered[op].declare(arguments, handle=self.handle)
         graph.build([treadle.heur_mode.A])
+        if not self.only_builds:
+            self._run(graph)
+        return graph.results if graph.returns_tuple else graph.results[0]
+
+    def _run(self, graph):
         for result in graph.results:
             result.fill_(torch.nan if result.is_floating_point() else -1)
         storages = [tensor.untyped_storage() for tensor in graph.tensors]
@@ -31,4 +36,3 @@ class OnEmulator(TorchDispatchMode):
             core.copy(self.handle, storage.data_ptr(), copy, storage.nbytes())
         for address in (*copies, workspace):
             core.free(self.handle, address)
-        return graph.results if graph.returns_tuple else graph.results[0]

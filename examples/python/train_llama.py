@@ -1,0 +1,169 @@
+"""Trains a small Llama, dense and with experts, on batches of changing length: in stock PyTorch and on treadle.
+
+It prints each variant's step time and peak memory, and checks that the loss curves agree. On the CPU it is tiny.
+"""
+
+import argparse
+import statistics
+import time
+from typing import NamedTuple
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+import treadle.torch as fused
+
+
+class Sizes(NamedTuple):
+    vocabulary: int
+    width: int
+    layers: int
+    heads: int
+    key_heads: int
+    hidden: int
+    experts: int
+    chosen: int
+    expert_hidden: int
+    batch: int
+    longest: int
+    rate: float
+
+
+HAS_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if HAS_GPU else "cpu"
+SIZES = (
+    Sizes(4096, 1024, 8, 8, 2, 2816, 32, 4, 512, 8, 2048, 3e-4)
+    if HAS_GPU
+    else Sizes(32, 64, 2, 4, 2, 96, 4, 2, 32, 4, 40, 3e-3)
+)
+HEAD, EPSILON = SIZES.width // SIZES.heads, 1e-5
+VARIANTS = ["eager", "compile", "treadle", "treadle+compile"]
+
+
+class Stock:
+    """The functions of treadle.torch that the model uses, as a good PyTorch program would write them."""
+
+    linear, scaled_dot_product_attention = functional.linear, functional.scaled_dot_product_attention
+
+    @staticmethod
+    def rms_norm(x, shape, weight, eps, residual):
+        residual = x + residual
+        return functional.rms_norm(residual, shape, weight, eps).to(x.dtype), residual
+
+    @staticmethod
+    def rope(x, cos, sin):
+        first, second = x.chunk(2, -1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
+
+    @staticmethod
+    def gated_mlp(x, w_gate, w_up, w_down):
+        return functional.linear(functional.silu(functional.linear(x, w_gate)) * functional.linear(x, w_up), w_down)
+
+    @staticmethod
+    def moe_mlp(x, w_up, w_down, ids, weights):
+        experts, order = ids.flatten().sort(stable=True)
+        ends = torch.searchsorted(experts, torch.arange(len(w_up), device=DEVICE), right=True, out_int32=True)
+        gate, up = torch._grouped_mm(x[order // ids.shape[1]], w_up.to(x.dtype).mT, ends).chunk(2, 1)
+        rows = torch._grouped_mm(functional.silu(gate) * up, w_down.to(x.dtype).mT, ends)
+        return (rows[order.argsort()].unflatten(0, ids.shape) * weights[..., None].to(x.dtype)).sum(1).to(x.dtype)
+
+
+def weight(*shape):
+    return nn.Parameter(torch.randn(shape, device=DEVICE) * 0.02)
+
+
+def gain():
+    return nn.Parameter(torch.ones(SIZES.width, device=DEVICE))
+
+
+class Block(nn.Module):
+    def __init__(self, ops, has_experts):
+        super().__init__()
+        s, self.ops, self.gains = SIZES, ops, nn.ParameterList([gain(), gain()])
+        self.qkv, self.out = weight((s.heads + 2 * s.key_heads) * HEAD, s.width), weight(s.width, s.width)
+        self.router = weight(s.experts, s.width) if has_experts else None
+        shapes = [(s.hidden, s.width), (s.hidden, s.width), (s.width, s.hidden)]
+        if has_experts:
+            shapes = [(s.experts, 2 * s.expert_hidden, s.width), (s.experts, s.width, s.expert_hidden)]
+        self.mlp = nn.ParameterList(weight(*shape) for shape in shapes)
+
+    def forward(self, x, stream, cos, sin):
+        """`x` has yet to be added to the residual stream, which the next norm does."""
+        ops = self.ops
+        x, stream = ops.rms_norm(x, (SIZES.width,), self.gains[0], EPSILON, residual=stream)
+        heads = ops.linear(x, self.qkv).unflatten(2, (-1, HEAD)).split([SIZES.heads, *[SIZES.key_heads] * 2], 2)
+        q, k, v = (each.transpose(1, 2) for each in heads)
+        q, k = ops.rope(q, cos, sin), ops.rope(k, cos, sin)
+        x = ops.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        x = ops.linear(x.transpose(1, 2).flatten(2), self.out)
+        x, stream = ops.rms_norm(x, (SIZES.width,), self.gains[1], EPSILON, residual=stream)
+        if self.router is None:
+            return ops.gated_mlp(x, *self.mlp), stream
+        scores, ids = ops.linear(x.flatten(0, 1), self.router).topk(SIZES.chosen)
+        return ops.moe_mlp(x.flatten(0, 1), *self.mlp, ids, scores.softmax(1)).view_as(x), stream
+
+
+class Llama(nn.Module):
+    def __init__(self, ops, has_experts):
+        super().__init__()
+        self.ops, self.gain = ops, gain()
+        self.embedding, self.head = weight(SIZES.vocabulary, SIZES.width), weight(SIZES.vocabulary, SIZES.width)
+        self.blocks = nn.ModuleList(Block(ops, has_experts) for _ in range(SIZES.layers))
+
+    def forward(self, tokens, targets):
+        positions = torch.arange(tokens.shape[1], device=DEVICE)
+        angles = positions[:, None] * 10000 ** -(torch.arange(0, HEAD, 2, device=DEVICE) / HEAD)
+        cos, sin, stream = angles.cos(), angles.sin(), functional.embedding(tokens, self.embedding)
+        x = torch.zeros_like(stream, dtype=torch.bfloat16 if HAS_GPU else None)
+        for block in self.blocks:
+            x, stream = block(x, stream, cos, sin)
+        x, _ = self.ops.rms_norm(x, (SIZES.width,), self.gain, EPSILON, residual=stream)
+        return functional.cross_entropy(self.ops.linear(x, self.head).flatten(0, 1), targets.flatten())
+
+
+def batches(steps):
+    """Walks through the vocabulary, one or two entries at a time. The first batch is the longest."""
+    random = torch.Generator().manual_seed(0)
+    lengths = torch.randint(SIZES.longest // 2, SIZES.longest, (steps - 1,), generator=random).tolist()
+    for length in (SIZES.longest, *lengths):
+        walk = torch.randint(1, 3, (SIZES.batch, length + 1), generator=random).cumsum(1)
+        tokens = (walk + torch.randint(SIZES.vocabulary, (SIZES.batch, 1), generator=random)) % SIZES.vocabulary
+        yield tokens[:, :-1].contiguous().to(DEVICE), tokens[:, 1:].contiguous().to(DEVICE)
+
+
+def train(variant, has_experts, steps):
+    torch.manual_seed(0)
+    model = Llama(fused if "treadle" in variant else Stock, has_experts)
+    optimizer = torch.optim.AdamW(model.parameters(), SIZES.rate, fused=True)
+    if "compile" in variant:
+        torch.compiler.reset()
+        model.compile(fullgraph=True, dynamic=True)
+    if HAS_GPU:
+        torch.cuda.reset_peak_memory_stats()
+    losses, times = [], []
+    for tokens, targets in batches(steps):
+        start = time.perf_counter()
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=HAS_GPU):
+            loss = model(tokens, targets)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())  # This waits for the whole step.
+        times.append(1e3 * (time.perf_counter() - start))
+    memory = f"{torch.cuda.max_memory_allocated() / 2**30:.2f}" if HAS_GPU else "-"
+    figures = f"{times[0]:10.0f}{statistics.median(times[1:]):11.1f}{max(times[1:]):12.1f}{memory:>10}{losses[-1]:8.3f}"
+    print(f"{'experts' if has_experts else 'dense':9}{variant:16}{figures}", flush=True)
+    return torch.tensor(losses)
+
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--steps", type=int, default=200 if HAS_GPU else 30)
+parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=["eager", "treadle"], help=f"{VARIANTS}")
+arguments = parser.parse_args()
+print(f"{'':25}{'first ms':>10}{'median ms':>11}{'slowest ms':>12}{'peak GiB':>10}{'loss':>8}")
+for has_experts in (False, True):
+    first, *others = (train(variant, has_experts, arguments.steps) for variant in arguments.variants)
+    assert first[-1] < first[0]
+    for losses in others:
+        assert ((losses - first).abs() / first).mean() < (3e-2 if HAS_GPU else 1e-2)
