@@ -66,6 +66,7 @@ struct BackwardProblem : Problem {
   Tokens d_q, d_k, d_v, d_score, d_sink;
   float* score_gradient_amax;
   Tokens d_stats;
+  bool sums_d_score;  ///< It is fp32, and has stride 0 on the axes that it is summed over.
 };
 
 struct RepackProblem {

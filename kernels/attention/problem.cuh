@@ -57,6 +57,14 @@ TREADLE_DEVICE void store_feature(const Tokens& tensor, int64_t row, int feature
   store_element(tensor.data, row + feature * tensor.feature_stride, convert<T>(value));
 }
 
+template <class T>
+TREADLE_DEVICE void write_score_gradient(const BackwardProblem& p, int64_t row, int key, float value) {
+  if (kIsSame<T, float> && p.sums_d_score)
+    ptx::atomic_add(static_cast<float*>(p.d_score.data) + row + key * p.d_score.feature_stride, value);
+  else
+    store_feature<T>(p.d_score, row, key, value);
+}
+
 /// The rows of a sequence that an output has: a dense one has its padding too.
 TREADLE_DEVICE int stored_rows(const Tokens& tensor, const Lengths& lengths, int length) {
   return tensor.offsets ? length : lengths.capacity;

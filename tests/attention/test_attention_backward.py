@@ -66,6 +66,12 @@ def test_options_together(device):
     check_backward(device, Problem([140, 33], [260, 70], heads=6, k_heads=3, left=100, right=0, dtype=FP16, **options))
 
 
+@pytest.mark.parametrize("bias", ["hqk", "bk", pytest.param("q", marks=slow), pytest.param("bqk", marks=slow)])
+@pytest.mark.parametrize("engine", ["hopper", pytest.param("generic", marks=slow)])
+def test_a_summed_bias_gradient(device, engine, bias):
+    check_backward(device, Problem([140, 9], [200, 130], right=80, bias=bias), engine)
+
+
 @slow
 @pytest.mark.parametrize(
     "options",

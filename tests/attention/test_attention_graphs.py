@@ -75,6 +75,19 @@ def test_the_deterministic_workspace_is_linear_in_the_tokens():
     assert g.get_workspace_size_plan_at_index(0) < 1.1 * 4 * sum(lengths) * heads * size
 
 
+@pytest.mark.parametrize("is_repeatable", [False, True])
+def test_a_summed_bias_gradient_needs_room_for_every_score_only_to_be_repeatable(is_repeatable):
+    g = hopper_graph()
+    tensors = [g.tensor([32, 2, 4096, 64]) for _ in range(5)] + [g.tensor([32, 2, 4096, 1], data_type=data_type.FLOAT)]
+    bias, d_bias = (g.tensor([1, 1, 4096, 4096]) for _ in range(2))
+    for gradient in (*g.sdpa_backward(*tensors, bias=bias, dBias=d_bias), d_bias):
+        gradient.set_output(True)
+    g.deselect_numeric_notes([treadle.numerical_note.NONDETERMINISTIC] * is_repeatable)
+    g.create_execution_plans()
+    sums, linear = 4 * 4096 * 4096, 1.1 * 4 * 32 * 2 * 4096 * 64
+    assert 0 < g.get_workspace_size_plan_at_index(0) - sums * (64 if is_repeatable else 1) < linear
+
+
 def random_problem(rng, backward):
     def pick(*choices):
         return choices[rng.integers(len(choices))]

@@ -104,8 +104,8 @@ def test_fp8_backward(device, rng, ragged):
         tensors.input(x, p.q_lengths) for x in (stored["q"], o, stored["d_o"], exact["stats"].astype(FP32))
     )
     k, v = (tensors.input(stored[name], p.k_lengths) for name in "kv")
-    descales = [*(DESCALES[name] for name in "qkv"), 1 / 16, DESCALES["d_o"], 1, 1]
-    scales = scalars(g, *descales, 1, *[OUTPUT_SCALE] * 3, 1)
+    descales = [*(DESCALES[name] for name in "qkv"), 1 / 16, DESCALES["d_o"], 1 / 4, 1 / 32]
+    scales = scalars(g, *descales, 8, *[OUTPUT_SCALE / 2] * 3, 64)  # The scales of S and dP do not cancel: 2 is left.
     outputs = g.sdpa_fp8_backward(
         q, k, v, o, d_o, stats, *scales, use_deterministic_algorithm=True, **fp8_options(g, p, data)
     )
@@ -113,7 +113,9 @@ def test_fp8_backward(device, rng, ragged):
         tensors.output(f"d_{name}", tensor, stored[name].shape, E4M3, lengths)
     for name, tensor in zip(("d_q", "d_k", "d_v", "d_products"), outputs[3:], strict=True):
         tensors.output(f"amax_{name}", tensor, SCALAR, FP32)
-    check(p, data, next(tensors.run_every_plan("hopper")), OUTPUT_SCALE, backward=True)
+    results = next(tensors.run_every_plan("hopper"))
+    results |= {f"amax_d_{name}": results[f"amax_d_{name}"] / 2 for name in "qkv"}
+    check(p, data, results, OUTPUT_SCALE, backward=True)
 
 
 def block_scaled(g, rng, data, name, axis):
@@ -125,12 +127,15 @@ def block_scaled(g, rng, data, name, axis):
     factors = np.repeat(scales, 32, 3)[:, :, :rows, :length].swapaxes(3, axis)
     setattr(data, name, stored.astype(FP32) * factors.astype(FP32))
     tiles = scales.reshape(*padded[:2], -1, 4, 32, padded[3] // 4, 4).transpose(0, 1, 2, 5, 4, 3, 6)
+    if axis == 2:  # All heads are one matrix, whose rows are the features.
+        tiles = np.moveaxis(tiles, 2, 0)
     memory = tiles.astype(ml_dtypes.float8_e8m0fnu).reshape(scales.swapaxes(3, axis).shape)
     return g.input(stored), g.input(np.ascontiguousarray(memory), reordering_type=treadle.tensor_reordering.F8_128x4)
 
 
-def test_mxfp8_forward(device, rng):
-    p = Problem(150, 200, k_heads=1, right=0)
+@pytest.mark.parametrize("v_size", [pytest.param(64, marks=pytest.mark.slow), 192])
+def test_mxfp8_forward(device, rng, v_size):
+    p = Problem(150, 200, k_heads=1, right=0, v_size=v_size)
     data = Data(p, rng)
     g = device.graph()
     tensors = Tensors(g, p)

@@ -127,8 +127,8 @@ struct Backward {
       for (int i = 0; i < Square::kCount; ++i) {
         gradients[i] = slopes[i] * (gradients[i] * weights[i] - queries.deltas[i / kSide]);
         if (kGradient == Gradient::kQuery && p.d_score.data && part.first_feature == 0 && points.is_visible(i)) {
-          store_feature<typename Config::DScore>(p.d_score, row_of(p.d_score, k.batch, k.head, points.query(i)),
-                                                 points.key(i), gradients[i]);
+          write_score_gradient<typename Config::DScore>(p, row_of(p.d_score, k.batch, k.head, points.query(i)),
+                                                        points.key(i), gradients[i]);
         }
       }
       if constexpr (kIsGiven<typename Config::ScoreGradient>) {

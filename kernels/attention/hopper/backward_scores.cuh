@@ -224,8 +224,8 @@ class BackwardScores {
     for (int i = 0; i < Patch::kCount; ++i) {
       const Point<4> point = points[i];
       if (point.inside) {
-        store_feature<typename Config::DScore>(tensor, start + point.coordinates[2] * tensor.token_stride,
-                                               point.coordinates[3], gradients[i]);
+        write_score_gradient<typename Config::DScore>(params_.fixed, start + point.coordinates[2] * tensor.token_stride,
+                                                      point.coordinates[3], gradients[i]);
       }
     }
   }

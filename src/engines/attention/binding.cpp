@@ -182,6 +182,7 @@ void Binder::fill(device::BackwardProblem& member, const AttentionBackward& anch
   fill(member.d_k, anchor.d_k);
   fill(member.d_v, anchor.d_v);
   fill(member.d_score, anchor.d_score);
+  member.sums_d_score = anchor.sums_d_score;
   fill(member.d_sink, anchor.d_sink);
   if (anchor.score_gradient_amax)
     point(member.score_gradient_amax, anchor.score_gradient_amax->address(), sizeof(float));
@@ -254,6 +255,14 @@ std::vector<Action> preliminaries(const Attention& anchor) {
     clear(dynamic_cast<const AttentionBackward&>(anchor).score_gradient_amax);
   }
   return actions;
+}
+
+Offer with_sums_noted(const AttentionBackward& anchor, Offer offer) {
+  if (!anchor.sums_d_score) return offer;
+  if (anchor.is_deterministic) return decline("it adds up dBias in no fixed order");
+  for (Candidate& candidate : offer.candidates)
+    candidate.numerical_notes |= notes_of(NumericalNote_t::NONDETERMINISTIC);
+  return offer;
 }
 
 double bytes_of(const TokenTensor& tensor, const SequenceLengths& lengths, int64_t batches) {

@@ -77,6 +77,9 @@ KernelSource source_of(std::string_view name, std::string_view header, std::stri
 /// What runs before any GPU engine's own kernels: amax outputs are cleared, and rng_dump is written.
 std::vector<Action> preliminaries(const Attention& anchor);
 
+/// A GPU engine's offer, allowing for the atomic additions of AttentionBackward::sums_d_score.
+Offer with_sums_noted(const AttentionBackward& anchor, Offer offer);
+
 /// In bytes, as if every sequence were as long as it can be.
 double bytes_of(const TokenTensor& tensor, const SequenceLengths& lengths, int64_t batches);
 

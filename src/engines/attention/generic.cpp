@@ -80,7 +80,9 @@ Offer offer_pass(const Pass& anchor, const Target& target, int products) {
 
 Offer offer(const Step& step, const Target& target) {
   if (const auto* forward = step.anchor<AttentionForward>()) return offer_pass(*forward, target, 2);
-  if (const auto* backward = step.anchor<AttentionBackward>()) return offer_pass(*backward, target, 8);
+  if (const auto* backward = step.anchor<AttentionBackward>()) {
+    return with_sums_noted(*backward, offer_pass(*backward, target, 8));
+  }
   return {};
 }
 

@@ -308,7 +308,7 @@ Offer offer(const Step& step, const Target& target) {
     }
     handicap += kHandicapOfRank;
   }
-  return result;
+  return with_sums_noted(*anchor, std::move(result));
 }
 
 }  // namespace

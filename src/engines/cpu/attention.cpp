@@ -184,7 +184,11 @@ class TileGradients {
       d_s = slopes_.cwiseProduct(d_s) * call_.scalars().kept_scale;
       call_.weigh(tile, d_s);
     }
-    if (writes_d_score) call_.write(*anchor_.d_score, tile.batch, tile.head, tile.queries.begin, d_s, tile.keys.begin);
+    if (writes_d_score && anchor_.sums_d_score) {
+      call_.add(anchor_.d_score->view, tile, d_s);
+    } else if (writes_d_score) {
+      call_.write(*anchor_.d_score, tile.batch, tile.head, tile.queries.begin, d_s, tile.keys.begin);
+    }
     if (!function_) return;
     AttentionCall::evaluate(*function_, tile, {&products_, &d_s}, d_s);
     d_s = ((anchor_.has_softmax ? probabilities_ : slopes_).array() == 0).select(0, d_s);
@@ -203,33 +207,51 @@ class TileGradients {
   Matrix rows_, products_, probabilities_, slopes_;
 };
 
+/// As for_each_block, but one thread takes all the blocks of queries that add to the same part of `d_score`, in order.
+template <class Work>
+void for_each_query_block(const AttentionBackward& anchor, const Addresses& addresses, Work work) {
+  const Dims dims = anchor.score_dims();
+  const auto share = [&](int axis, Range own) {
+    if (!anchor.sums_d_score || anchor.d_score->view.strides[axis] != 0) return own;
+    return Range{0, own.begin == 0 ? static_cast<int>(dims[axis]) : 0};
+  };
+  for_each_block(anchor, addresses, anchor.heads(), anchor.queries.capacity,
+                 [&](AttentionCall& call, int own_batch, int own_head, Range own_rows) {
+                   const Range batches = share(kBatchAxis, {own_batch, own_batch + 1});
+                   const Range heads = share(kHeadAxis, {own_head, own_head + 1});
+                   for (int batch = batches.begin; batch < batches.end; ++batch) {
+                     for (int head = heads.begin; head < heads.end; ++head)
+                       for_each_part(anchor, share(kTokenAxis, own_rows),
+                                     [&](Range rows) { work(call, batch, head, rows); });
+                   }
+                 });
+}
+
 void run_for_queries(const AttentionBackward& anchor, const Addresses& addresses) {
   Amax amax;
-  for_each_block(anchor, addresses, anchor.heads(), anchor.queries.capacity,
-                 [&](AttentionCall& call, int batch, int head, Range rows) {
-                   const Visibility visible = call.visibility(batch);
-                   call.pad(anchor.d_q, batch, head, rows, visible.queries, 0);
-                   if (anchor.d_sink) call.pad(*anchor.d_sink, batch, head, rows, visible.queries, 0);
-                   ScoreTile tile{batch, head, clipped(rows, visible.queries), {}, visible};
-                   if (tile.queries.size() == 0) return;
-                   TileGradients gradients(anchor, addresses, call);
-                   gradients.read_queries(tile);
-                   Matrix sums = Matrix::Zero(tile.queries.size(), anchor.q.features());
-                   for_each_part(anchor, visible.keys_of(tile.queries), [&](Range keys) {
-                     tile.keys = keys;
-                     if (call.kind_of(tile) == BlockKind::kEmpty) return;
-                     gradients.compute(tile, anchor.d_score.has_value());
-                     sums.noalias() += gradients.d_s * gradients.k;
-                     if (anchor.score_gradient_amax)
-                       amax.add(gradients.d_s.cwiseAbs().maxCoeff() * std::abs(call.scalars().score_scale));
-                   });
-                   call.write(anchor.d_q, batch, head, rows.begin, sums * call.scalars().score_scale);
-                   if (!anchor.d_sink) return;
-                   const float sink = call.element(*anchor.sink, {0, head});
-                   const Column shares =
-                       gradients.stats.unaryExpr([&](float stats) { return -std::exp(sink - stats); });
-                   call.write(*anchor.d_sink, batch, head, rows.begin, shares.cwiseProduct(gradients.deltas));
-                 });
+  for_each_query_block(anchor, addresses, [&](AttentionCall& call, int batch, int head, Range rows) {
+    const Visibility visible = call.visibility(batch);
+    call.pad(anchor.d_q, batch, head, rows, visible.queries, 0);
+    if (anchor.d_sink) call.pad(*anchor.d_sink, batch, head, rows, visible.queries, 0);
+    ScoreTile tile{batch, head, clipped(rows, visible.queries), {}, visible};
+    if (tile.queries.size() == 0) return;
+    TileGradients gradients(anchor, addresses, call);
+    gradients.read_queries(tile);
+    Matrix sums = Matrix::Zero(tile.queries.size(), anchor.q.features());
+    for_each_part(anchor, visible.keys_of(tile.queries), [&](Range keys) {
+      tile.keys = keys;
+      if (call.kind_of(tile) == BlockKind::kEmpty) return;
+      gradients.compute(tile, anchor.d_score.has_value());
+      sums.noalias() += gradients.d_s * gradients.k;
+      if (anchor.score_gradient_amax)
+        amax.add(gradients.d_s.cwiseAbs().maxCoeff() * std::abs(call.scalars().score_scale));
+    });
+    call.write(anchor.d_q, batch, head, rows.begin, sums * call.scalars().score_scale);
+    if (!anchor.d_sink) return;
+    const float sink = call.element(*anchor.sink, {0, head});
+    const Column shares = gradients.stats.unaryExpr([&](float stats) { return -std::exp(sink - stats); });
+    call.write(*anchor.d_sink, batch, head, rows.begin, shares.cwiseProduct(gradients.deltas));
+  });
   amax.store(anchor.score_gradient_amax, addresses);
 }
 

@@ -89,6 +89,16 @@ void AttentionCall::write(const TokenTensor& tensor, int batch, int head, int fi
   }
 }
 
+void AttentionCall::add(const View& view, const ScoreTile& tile, const Matrix& values) const {
+  auto* const sums = reinterpret_cast<float*>(addresses_[view.address()]);
+  const TokenTensor tensor{view};
+  for (int row = 0; row < values.rows(); ++row) {
+    const int64_t start = row_offset(tensor, tile.batch, tile.head, tile.queries.begin + row);
+    for (int column = 0; column < values.cols(); ++column)
+      sums[start + (tile.keys.begin + column) * view.strides[kFeatureAxis]] += values(row, column);
+  }
+}
+
 void AttentionCall::pad(const TokenTensor& tensor, int batch, int head, Range tokens, int length, float value) const {
   const Range padding{std::max(tokens.begin, length), tokens.end};
   if (!tensor.offsets)

@@ -41,6 +41,8 @@ class AttentionCall {
   /// Writes the rows from token `first` on, and from feature `first_feature`.
   void write(const TokenTensor& tensor, int batch, int head, int first, const Matrix& rows,
              int first_feature = 0) const;
+  /// Into an fp32 tensor of all the scores.
+  void add(const View& view, const ScoreTile& tile, const Matrix& values) const;
   /// Fills those of `tokens` that a dense tensor has beyond the sequence's length.
   void pad(const TokenTensor& tensor, int batch, int head, Range tokens, int length, float value) const;
 

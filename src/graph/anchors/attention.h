@@ -104,6 +104,9 @@ struct AttentionBackward : Attention {
   TokenTensor d_q, d_k, d_v;
   /// The gradient of each score. Those that are masked may be left as they were.
   std::optional<TokenTensor> d_score;
+  /// `d_score` is then fp32, with stride 0 on the axes that it is summed over, and is added to. A GPU does so in no
+  /// fixed order.
+  bool sums_d_score = false;
   /// fp32 [batch, heads, queries, 1]: each row's share of the sink's gradient.
   std::optional<TokenTensor> d_sink;
   /// An fp32 scalar: the largest magnitude in the gradient of Q K^T.

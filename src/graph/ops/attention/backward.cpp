@@ -54,6 +54,10 @@ void infer_backward(Inference& op) {
   }
 }
 
+bool sums_bias_gradient(const NodeReader& op) {
+  return op.has("dBias") && padded_to_rank(op.dims("dBias"), 4) != score_dims(op);
+}
+
 TokenTensor temporary(Builder& builder, const Dims& dims) {
   return {builder.allocate(Dtype::kFloat32, dims, row_major_strides(dims))};
 }
@@ -75,15 +79,18 @@ void lower_backward(Lowering& op, const std::shared_ptr<AttentionBackward>& atte
   }
   attention->is_deterministic = op.flag("deterministic");
 
-  const bool sums_bias = op.has("dBias") && op.dims("dBias") != dims;
+  const bool sums_bias = sums_bias_gradient(op);
+  View bias_parts;
   if (op.has("dBias")) {
-    attention->d_score = sums_bias ? temporary(builder, dims) : token_output(op, "dBias");
-    builder.store(builder.constant(0, Dtype::kFloat32), attention->d_score->view);
+    const Dims parts = attention->sums_d_score ? padded_to_rank(op.dims("dBias"), 4) : dims;
+    bias_parts = sums_bias ? temporary(builder, parts).view : op.destination("dBias");
+    builder.store(builder.constant(0, Dtype::kFloat32), bias_parts);
+    attention->d_score = {bias_parts.broadcast_to(dims)};
   }
   if (op.has("DSINK_TOKEN")) attention->d_sink = temporary(builder, row_dims(op, 1));
   if (op.has("Amax_dP")) attention->score_gradient_amax = op.destination("Amax_dP");
   builder.run(attention);
-  if (sums_bias) sum_into(op, "dBias", attention->d_score->view);
+  if (sums_bias) sum_into(op, "dBias", bias_parts);
   if (attention->d_sink) sum_into(op, "DSINK_TOKEN", attention->d_sink->view);
 }
 
@@ -108,8 +115,9 @@ std::vector<std::string_view> backward_setters() {
 
 namespace {
 
-void decompose(Lowering& op) {
+void lower(Lowering& op, bool sums_d_score) {
   const auto attention = std::make_shared<AttentionBackward>();
+  attention->sums_d_score = sums_d_score;
   attention->q = token_input(op, "Q");
   attention->k = token_input(op, "K");
   attention->v = token_input(op, "V");
@@ -119,6 +127,11 @@ void decompose(Lowering& op) {
   attention->d_k = token_output(op, "dK");
   attention->d_v = token_output(op, "dV");
   lower_backward(op, attention);
+}
+
+bool specialize(Lowering& op) {
+  if (sums_bias_gradient(op)) lower(op, true);
+  return sums_bias_gradient(op);
 }
 
 const std::string kPythonParameters =
@@ -153,7 +166,8 @@ extern const OpDef kSdpaBackward{
                   .cpp_setters = sdpa::backward_setters()},
     .check = sdpa::check_common,
     .infer = sdpa::infer_backward,
-    .decompose = sdpa::decompose,
+    .decompose = [](Lowering& op) { sdpa::lower(op, false); },
+    .specialize = sdpa::specialize,
 };
 
 }  // namespace treadle

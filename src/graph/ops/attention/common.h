@@ -75,6 +75,9 @@ void infer_backward(Inference& op);
 /// Completes and runs an anchor that has Q, K, V, O, dO, dQ, dK and dV.
 void lower_backward(Lowering& op, const std::shared_ptr<AttentionBackward>& attention);
 void lower_backward(Lowering& op, const std::shared_ptr<AttentionBackward>& attention, const Scales& scales);
+/// Whether dBias sums over an axis. An op's `specialize` then sets AttentionBackward::sums_d_score. Without that, the
+/// gradient of every score goes through the workspace.
+bool sums_bias_gradient(const NodeReader& op);
 /// Dense, in fp32, in the workspace.
 TokenTensor temporary(Builder& builder, const Dims& dims);
 

@@ -36,13 +36,19 @@ void infer_hstu_backward(Inference& op) {
   require_scalars(op, {"OUTPUT_SCALE"});
 }
 
-void decompose_backward(Lowering& op) {
+void lower_hstu_backward(Lowering& op, bool sums_d_score) {
   const auto attention = without_softmax<AttentionBackward>(op);
+  attention->sums_d_score = sums_d_score;
   attention->o = attention->stats = attention->d_o = token_input(op, "dO");
   attention->d_q = token_output(op, "dQ");
   attention->d_k = token_output(op, "dK");
   attention->d_v = token_output(op, "dV");
   lower_backward(op, attention, scales_of(op));
+}
+
+bool specialize_backward(Lowering& op) {
+  if (sums_bias_gradient(op)) lower_hstu_backward(op, true);
+  return sums_bias_gradient(op);
 }
 
 const InputDef kOutputScale = input("OUTPUT_SCALE").optional().or_number();
@@ -97,7 +103,8 @@ extern const OpDef kHstuAttentionBackward{
                                                             "set_deterministic_algorithm(deterministic)"})},
     .check = sdpa::check,
     .infer = sdpa::infer_hstu_backward,
-    .decompose = sdpa::decompose_backward,
+    .decompose = [](Lowering& op) { sdpa::lower_hstu_backward(op, false); },
+    .specialize = sdpa::specialize_backward,
 };
 
 }  // namespace treadle

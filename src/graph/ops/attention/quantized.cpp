@@ -45,15 +45,20 @@ TokenTensor dequantized(Lowering& op, std::string_view port) {
   return as_bf16(op, cast(stored, Dtype::kFloat32) * product_of(op, {format("DESCALE_{}", port)}));
 }
 
-/// The declared strides of the scales say nothing: for each head, `axis` is cut into blocks and the other gives rows.
+/// The declared strides of the scales say nothing. They are those of one matrix, which has the tokens of all heads,
+/// each padded, along one side and the features along the other. `axis` is the side that is cut into blocks.
 TokenTensor dequantized_blocks(Lowering& op, std::string_view port, int axis) {
   Builder& builder = op.builder();
   const std::string scales_port = format("SCALES_{}", port);
   Tensor scales = op.tensor(scales_port);
-  scales.strides = packed_strides(Dims(4, 2), {kBatchAxis, kHeadAxis, kTokenAxis + kFeatureAxis - axis, axis});
-  std::vector<Value> at(4);
-  for (int each = 0; each < 4; ++each) at[each] = builder.coordinate(op.dims(port), each);
-  at[axis] = at[axis] / kMxBlock;
+  const Dims given = scales.dims;
+  const Dims& dims = op.dims(port);
+  scales.dims = {given[kBatchAxis] * given[kHeadAxis] * given[kTokenAxis], given[kFeatureAxis]};
+  scales.strides = axis == kFeatureAxis ? Dims{2, 1} : Dims{1, 2};
+  std::vector<Value> at{builder.coordinate(dims, kTokenAxis), builder.coordinate(dims, kFeatureAxis)};
+  at[axis - kTokenAxis] = at[axis - kTokenAxis] / kMxBlock;
+  at[0] = at[0] + builder.index({dims[kBatchAxis], dims[kHeadAxis], 1, 1},
+                                {given[kHeadAxis] * given[kTokenAxis], given[kTokenAxis], 0, 0});
   const Value scale =
       builder.gather(op.reordered(scales_port), ScaleTiles(scales).offset(at), builder.constant(1, Dtype::kBool));
   return as_bf16(op, cast(op.raw(port), Dtype::kFloat32) * cast(scale, Dtype::kFloat32));
@@ -72,9 +77,10 @@ void require_block_scales(const Inference& op, std::string_view port, int axis) 
   }
 }
 
-void write_gradient(Lowering& op, std::string_view port, const TokenTensor& exact) {
+/// `factor` is what quantising and dequantising a factor of the gradient's product would leave of it.
+void write_gradient(Lowering& op, std::string_view port, const TokenTensor& exact, Value factor) {
   Builder& builder = op.builder();
-  const Value real = builder.load(exact.view);
+  const Value real = builder.load(exact.view) * factor;
   op.out(format("Amax_{}", port), maximum(reduce(Reducer::kMax, abs(real), all_axes(4)), 0.0));
   const Value scaled = real * product_of(op, {format("SCALE_{}", port)});
   if (const std::optional<View> offsets = op.ragged_offsets(port)) {
@@ -90,16 +96,16 @@ void lower_quantized_backward(Lowering& op, const std::shared_ptr<AttentionBackw
   attention->d_k = temporary(op.builder(), op.dims("K"));
   attention->d_v = temporary(op.builder(), op.dims("V"));
   lower_backward(op, attention);
-  write_gradient(op, "dQ", attention->d_q);
-  write_gradient(op, "dK", attention->d_k);
-  write_gradient(op, "dV", attention->d_v);
+  write_gradient(op, "dQ", attention->d_q, product_of(op, {"SCALE_dP", "DESCALE_dP"}));
+  write_gradient(op, "dK", attention->d_k, product_of(op, {"SCALE_dP", "DESCALE_dP"}));
+  write_gradient(op, "dV", attention->d_v, product_of(op, {"SCALE_S", "DESCALE_S"}));
 }
 
 void infer_quantized_backward(Inference& op) {
   infer_backward(op);
   for (const char* port : {"Amax_dQ", "Amax_dK", "Amax_dV", "Amax_dP"}) require_float_output(op, port, {1, 1, 1, 1});
-  require_scalars(
-      op, {"DESCALE_Q", "DESCALE_K", "DESCALE_V", "DESCALE_O", "DESCALE_dO", "SCALE_dQ", "SCALE_dK", "SCALE_dV"});
+  require_scalars(op, {"DESCALE_Q", "DESCALE_K", "DESCALE_V", "DESCALE_O", "DESCALE_dO", "SCALE_dQ", "SCALE_dK",
+                       "SCALE_dV", "SCALE_S", "DESCALE_S", "SCALE_dP", "DESCALE_dP"});
 }
 
 void decompose_fp8_backward(Lowering& op) {
@@ -169,7 +175,8 @@ extern const OpDef kSdpaFp8Backward{
     .name = "sdpa_fp8_backward",
     .summary =
         "The gradients of sdpa_fp8, each stored times its scale. The amaxes are of real values; Amax_dP is that of "
-        "the gradient of Q * K^T. The probabilities and that gradient stay in 16 bits, so their scales are unused.",
+        "the gradient of Q * K^T. The probabilities and that gradient stay in 16 bits, so each of their scales counts "
+        "only in its product with its descale.",
     .inputs = sdpa::backward_inputs({"Q", "K", "V", "O", "dO", "Stats", "DESCALE_Q", "DESCALE_K", "DESCALE_V",
                                      "DESCALE_O", "DESCALE_dO", "DESCALE_S", "DESCALE_dP", "SCALE_S", "SCALE_dQ",
                                      "SCALE_dK", "SCALE_dV", "SCALE_dP"}),
