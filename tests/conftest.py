@@ -1,6 +1,7 @@
 """Options and fixtures for all the tests. docs/testing.md describes them."""
 
 import os
+import uuid
 from pathlib import Path
 
 import pytest
@@ -25,6 +26,8 @@ def devices(config):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "devices(*names): run only on these of cpu, emulated and cuda")
+    # The tests are of treadle's own kernels. Those in tests/vendor turn the libraries on.
+    os.environ["TREADLE_VENDOR_ENGINES"] = "off"
     if "emulated" not in devices(config):
         return
     if "cuda" in devices(config):
@@ -50,6 +53,14 @@ def pytest_collection_modifyitems(config, items):
 
 def is_slow_run(config):
     return config.getoption("slow") or "cuda" in devices(config)
+
+
+@pytest.fixture(autouse=True)
+def tuning_dir(tmp_path_factory, monkeypatch):
+    """Where this test's autotuning is stored, so that it reorders no other test's plans. It does not exist yet."""
+    folder = tmp_path_factory.getbasetemp() / "tunings" / uuid.uuid4().hex
+    monkeypatch.setenv("TREADLE_TUNING_DIR", str(folder))
+    return folder
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
@@ -17,8 +18,11 @@ _DECLARATIONS = ("tensor", "tensor_like", "tensor_scalar")
 _QUERIES = (
     "deserialize",
     "explain",
+    "get_autotune_workspace_size",
+    "get_plan_name",
     "get_workspace_size",
     "get_workspace_size_plan_at_index",
+    "is_tuned",
     "query_tensor_attributes_of_uid",
     "serialize",
     "to_dot",
@@ -30,7 +34,8 @@ class Graph:
 
     A tensor is named by "node::port" ("mm::A", "mm::0" for a positional, "mm::C" for a result), by its own name or uid,
     by itself, or by the array that it was made from. `inputs` and `outputs` give the order of a positional call.
-    `handle` may be "auto": PyTorch's current stream at each call. Other keywords go to `pygraph`.
+    `handle` may be "auto": PyTorch's current stream at each call. With `autotune`, the first call times the plans,
+    unless an earlier process has. Other keywords go to `pygraph`.
     """
 
     def __init__(
@@ -41,12 +46,15 @@ class Graph:
         outputs: Sequence[object] | None = None,
         heuristics: Sequence[heur_mode] | None = None,
         workspace_alloc: bool = True,
+        autotune: bool = False,
         **kwargs: Any,
     ) -> None:
         self._handle = handle
         self._heuristics = _as_list("heuristics", heuristics) or [heur_mode.A, heur_mode.FALLBACK]
         self._io_keys = _as_list("inputs", inputs), _as_list("outputs", outputs)
         self._allocates_workspace = workspace_alloc
+        self._awaits_tuning = autotune
+        self._tuning_lock = threading.Lock()
         self._settings = kwargs
 
         self._graph: pygraph | None = None
@@ -82,6 +90,7 @@ class Graph:
             device = "cpu" if self._arrays and not self._has_device_arrays else _arrays.current_device()
             graph._use_handle(_arrays.shared_handle(device))
         graph.build(self._heuristics)
+        self._awaits_tuning = self._awaits_tuning and not graph.is_tuned()
         self._device = device
         if any(self._io_keys):
             self.set_io_tuples(*self._io_keys)
@@ -221,19 +230,31 @@ class Graph:
                 raise RuntimeError("the call needs a handle, here or in the constructor of the Graph")
             handle = _arrays.on_current_stream(device) if self._handle == "auto" else self._handle
         as_numpy = _arrays.wants_numpy(device, pack.values())
+        if workspace is None and not self._allocates_workspace:
+            raise RuntimeError("the call needs a workspace, because workspace_alloc is False")
+        new = {t: _arrays.empty(t.get_dim(), t.get_stride(), t.get_data_type(), device, as_numpy) for t in outputs}
+        if self._awaits_tuning:
+            with self._tuning_lock:  # Another thread's call must not size its workspace for a plan that then loses.
+                if not graph.is_tuned():
+                    size = graph.get_autotune_workspace_size()
+                    graph.autotune(
+                        pack | new, _empty_bytes(size, device, as_numpy) if workspace is None else workspace, handle
+                    )
+            self._awaits_tuning = False
         if workspace is None:
-            if not self._allocates_workspace:
-                raise RuntimeError("the call needs a workspace, because workspace_alloc is False")
             # A workspace for each call lets calls overlap. But PyTorch keeps freed memory safe only on its own stream.
             key = None if follows_stream or device == "cpu" else core.get_stream(handle)
             workspace = self._workspaces.get(key)
             if workspace is None:
-                workspace = _arrays.empty([graph.get_workspace_size()], [1], core.data_type.UINT8, device, as_numpy)
+                workspace = _empty_bytes(graph.get_workspace_size(), device, as_numpy)
             if key is not None:
                 self._workspaces[key] = workspace
-        new = {t: _arrays.empty(t.get_dim(), t.get_stride(), t.get_data_type(), device, as_numpy) for t in outputs}
         graph.execute(pack | new, workspace, handle)
         return list(new.values())
+
+
+def _empty_bytes(size: int, device: str, as_numpy: bool) -> Any:
+    return _arrays.empty([size], [1], core.data_type.UINT8, device, as_numpy)
 
 
 def _as_list(name: str, values: Sequence[Any] | None) -> list[Any]:

@@ -27,11 +27,16 @@ namespace {
 Planner& planner_of(const treadle_graph* graph) { return *TREADLE_NON_NULL(graph).planner; }
 const Graph& graph_of(const treadle_graph* graph) { return planner_of(graph).source().graph; }
 
+template <class Enum>
+Enum enum_from(int64_t value) {
+  if (value < 0 || value >= enum_count<Enum>())
+    fail(Status::INVALID_VALUE, "{} is no value of {}", value, EnumNames<Enum>::kName);
+  return static_cast<Enum>(value);
+}
+
 template <class Note>
 Notes note_from(int64_t value) {
-  if (value < 0 || value >= enum_count<Note>())
-    fail(Status::INVALID_VALUE, "{} is no value of {}", value, EnumNames<Note>::kName);
-  return notes_of(value);
+  return notes_of(enum_from<Note>(value));
 }
 
 void capture_call(treadle_graph* graph, const treadle_call* call, void* cuda_graph,
@@ -108,7 +113,7 @@ treadle_status treadle_graph_text(const treadle_graph* graph, treadle_text_kind 
     const auto write = [&] {
       switch (kind) {
         case TREADLE_TEXT_JSON: return to_json(graph_of(graph));
-        case TREADLE_TEXT_EXPLAIN: return explain(planner_of(graph).plan(Planner::kSelected));
+        case TREADLE_TEXT_EXPLAIN: return planner_of(graph).explain();
         case TREADLE_TEXT_DOT: return to_dot(graph_of(graph), planner_of(graph).selected_or_best());
       }
       fail(Status::INVALID_VALUE, "{} is no treadle_text_kind", static_cast<int>(kind));
@@ -117,10 +122,14 @@ treadle_status treadle_graph_text(const treadle_graph* graph, treadle_text_kind 
   });
 }
 
-// Every mode ranks the same plans: they are all open, and the ranking is cheap.
-treadle_status treadle_graph_plan(treadle_graph* graph, const treadle_target* target,
-                                  const treadle_heur_mode* /*modes*/, size_t count) {
-  return guarded([&] { planner_of(graph).place(placement_from(TREADLE_NON_NULL(target)), count != 0); });
+treadle_status treadle_graph_plan(treadle_graph* graph, const treadle_target* target, const treadle_heur_mode* modes,
+                                  size_t count) {
+  return guarded([&] {
+    std::vector<HeurMode_t> checked;
+    for (const treadle_heur_mode mode : array_from(modes, count, "modes"))
+      checked.push_back(enum_from<HeurMode_t>(mode));
+    planner_of(graph).place(placement_from(TREADLE_NON_NULL(target)), std::move(checked));
+  });
 }
 
 treadle_status treadle_graph_filter(treadle_graph* graph, treadle_filter_kind kind, int64_t value, const char* text) {
@@ -146,21 +155,21 @@ treadle_status treadle_graph_check_support(treadle_graph* graph) {
 }
 
 treadle_status treadle_graph_plan_count(treadle_graph* graph, int64_t* count) {
-  return guarded([&] { TREADLE_NON_NULL(count) = std::ssize(planner_of(graph).plans()); });
+  return guarded([&] { TREADLE_NON_NULL(count) = planner_of(graph).plan_count(); });
 }
 
 treadle_status treadle_graph_plan_info(treadle_graph* graph, int64_t plan, treadle_plan_info* info) {
   return guarded([&] {
     Planner& planner = planner_of(graph);
     const Plan& found = planner.plan(plan);
-    const auto [engine, configuration] = planner.configuration_of(found);
+    const EngineSetting setting = planner.list().setting_of(found);
     TREADLE_NON_NULL(info) = {found.name().c_str(),
-                              planner.index_of(found),
+                              planner.list().index_of(found.name()),
                               found.workspace_bytes(),
                               found.numerical_notes(),
-                              behavior_notes_on(found.schedule().target),
-                              engine,
-                              configuration,
+                              found.schedule().behavior_notes,
+                              setting.engine,
+                              setting.engine < 0 || found.is_vendors() ? -1 : setting.configuration(),
                               planner.placement().device,
                               found.executable() != nullptr};
   });
@@ -169,46 +178,47 @@ treadle_status treadle_graph_plan_info(treadle_graph* graph, int64_t plan, tread
 treadle_status treadle_graph_engines(treadle_graph* graph, treadle_integers* configuration_counts) {
   return guarded([&] {
     thread_local Dims counts;
-    counts = planner_of(graph).configuration_counts();
+    counts = planner_of(graph).list().configuration_counts();
     TREADLE_NON_NULL(configuration_counts) = record_of(counts);
   });
 }
 
 treadle_status treadle_graph_add_plan(treadle_graph* graph, int64_t engine, int64_t configuration) {
-  return guarded([&] { planner_of(graph).add_plan({engine, configuration}); });
+  const treadle_knob_value knob{TREADLE_KNOB_TYPE_KERNEL_CFG, configuration};
+  return treadle_graph_add_plan_by_knobs(graph, engine, &knob, configuration == 0 ? 0 : 1);
 }
 
 treadle_status treadle_graph_engine_knobs(treadle_graph* graph, int64_t engine, const treadle_knob** knobs,
                                           size_t* count) {
   return guarded([&] {
-    const std::vector<int64_t> counts = planner_of(graph).configuration_counts();
-    if (engine < 0 || engine >= std::ssize(counts))
-      fail(Status::INVALID_VALUE, "there is no engine {}; the graph has {}", engine, counts.size());
-    thread_local treadle_knob knob;
-    knob = {TREADLE_KNOB_TYPE_KERNEL_CFG, 0, counts[engine] - 1, 1};
-    TREADLE_NON_NULL(knobs) = &knob;
-    TREADLE_NON_NULL(count) = 1;
+    thread_local std::vector<treadle_knob> records;
+    records.clear();
+    for (const auto& [type, lowest, highest, step] : planner_of(graph).list().knobs_of(engine))
+      records.push_back({static_cast<treadle_knob_type>(type), lowest, highest, step});
+    TREADLE_NON_NULL(knobs) = records.data();
+    TREADLE_NON_NULL(count) = records.size();
   });
 }
 
 treadle_status treadle_graph_plan_knobs(treadle_graph* graph, int64_t plan, const treadle_knob_value** values,
                                         size_t* count) {
   return guarded([&] {
-    thread_local treadle_knob_value value;
-    value = {TREADLE_KNOB_TYPE_KERNEL_CFG, planner_of(graph).configuration_of(planner_of(graph).plan(plan)).index};
-    TREADLE_NON_NULL(values) = &value;
-    TREADLE_NON_NULL(count) = 1;
+    thread_local std::vector<treadle_knob_value> records;
+    records.clear();
+    for (const auto& [type, value] : planner_of(graph).list().setting_of(planner_of(graph).plan(plan)).knobs)
+      records.push_back({static_cast<treadle_knob_type>(type), value});
+    TREADLE_NON_NULL(values) = records.data();
+    TREADLE_NON_NULL(count) = records.size();
   });
 }
 
 treadle_status treadle_graph_add_plan_by_knobs(treadle_graph* graph, int64_t engine, const treadle_knob_value* values,
                                                size_t count) {
   return guarded([&] {
-    int64_t configuration = 0;
-    for (const auto& [type, value] : array_from(values, count, "values")) {
-      if (type == TREADLE_KNOB_TYPE_KERNEL_CFG) configuration = value;
-    }
-    planner_of(graph).add_plan({engine, configuration});
+    EngineSetting setting{engine};
+    for (const auto& [type, value] : array_from(values, count, "values"))
+      setting.knobs.push_back({enum_from<KnobType_t>(type), value});
+    planner_of(graph).add_plan(setting);
   });
 }
 

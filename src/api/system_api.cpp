@@ -4,6 +4,7 @@
 #include "jit/compiler.h"
 #include "jit/disk_cache.h"
 #include "plan/stored_plan.h"
+#include "plan/tunings.h"
 #include "runtime/driver.h"
 #include "support/json.h"
 #include "support/log.h"
@@ -15,9 +16,13 @@ namespace {
 
 Context resolved(treadle_context context) { return {resolve_device(context.device), context.stream}; }
 
+Json describe_library(const LibraryReport& library) {
+  if (!library.is_found) return {{"found", false}, {"problem", library.whereabouts}};
+  return {{"found", true}, {"path", library.whereabouts}, {"version", library.version}};
+}
+
 Json describe_library(const Library& library, const std::string& version) {
-  if (!library) return {{"found", false}, {"problem", library.whereabouts()}};
-  return {{"found", true}, {"path", library.whereabouts()}, {"version", version}};
+  return describe_library({static_cast<bool>(library), library.whereabouts(), version});
 }
 
 std::string describe_environment() {
@@ -33,19 +38,25 @@ std::string describe_environment() {
   report["libraries"] = {
       {"driver", describe_library(api.library, format("{}.{}", api.version / 1000, api.version % 1000 / 10))},
       {"nvrtc", describe_library(nvrtc_library(), nvrtc_library() ? nvrtc_version() : "")}};
+  report["vendor_engines"] = name_of(vendor_use());
+  for (const Vendor* vendor : all_vendors()) {
+    if (vendor_use() != VendorUse::kOff)
+      report["libraries"][std::string(vendor->engine.name)] = describe_library(vendor->library());
+  }
   if (devices.empty()) report["why_no_device"] = api.problem;
   return dump_json(report);
 }
 
 std::string describe_cache() {
-  const disk_cache::Usage usage = disk_cache::usage();
+  const FileStore::Usage usage = disk_cache::usage(), tunings = tuning_store().usage();
   const CompilerCounts counts = compiler_counts();
   return dump_json({{"directory", usage.directory.string()},
                     {"entries", usage.entries},
                     {"bytes", usage.bytes},
                     {"limit_bytes", usage.limit_bytes},
                     {"compiled", counts.compiled},
-                    {"read_from_disk", counts.read_from_disk}});
+                    {"read_from_disk", counts.read_from_disk},
+                    {"tunings", {{"directory", tunings.directory.string()}, {"entries", tunings.entries}}}});
 }
 
 std::string report_of(treadle_report_kind kind) {
@@ -71,7 +82,12 @@ treadle_status treadle_set_logging(int enabled) {
   return guarded([&] { set_logging(enabled != 0); });
 }
 
-treadle_status treadle_clear_cache() { return guarded(disk_cache::clear); }
+treadle_status treadle_clear_cache() {
+  return guarded([] {
+    disk_cache::clear();
+    tuning_store().clear();
+  });
+}
 
 treadle_status treadle_device_resolve(int32_t device, int32_t* resolved) {
   return guarded([&] { TREADLE_NON_NULL(resolved) = resolve_device(device); });

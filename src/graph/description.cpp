@@ -291,7 +291,11 @@ uint64_t key_of(const Graph& graph) {
   for (const Node& node : graph.nodes) {
     hasher.add(node.op->name).add(node.compute_type);
     for_each_port(node, [&](std::string_view port, TensorId id) { hasher.add(port).add(id); });
-    for (const Attribute& attribute : node.attributes) add_variant(hasher, attribute);
+    // Stored tunings go by this key, so it must survive an op's gaining an attribute.
+    for (size_t index = 0; index < node.attributes.size(); ++index) {
+      if (!std::holds_alternative<std::monostate>(node.attributes[index]))
+        add_variant(hasher.add(node.op->attributes[index].name), node.attributes[index]);
+    }
   }
   return hasher.value();
 }

@@ -42,12 +42,7 @@ std::string log_of(nvrtcProgram program) {
 }  // namespace
 
 const Library& nvrtc_library() {
-  static const Library* const library = [] {
-    // A driver cannot load what a compiler of a later major version makes.
-    std::vector<std::string> names{"libnvrtc.so.12"};
-    if (driver().version == 0 || driver().version >= 13000) names.insert(names.begin(), "libnvrtc.so.13");
-    return new Library("TREADLE_NVRTC_LIBRARY", names);
-  }();
+  static const Library* const library = new Library("TREADLE_NVRTC_LIBRARY", names_for_driver("libnvrtc.so"));
   return *library;
 }
 

@@ -74,13 +74,15 @@ std::string explain(const Plan& plan) {
                             schedule.target.name, plan.workspace_bytes());
   // The CPU has one engine for each kind of step, and so no cost model.
   const auto estimate = [&](const Choice& choice) {
-    return schedule.target.is_gpu() ? format("; estimated {:.1f} us", choice.candidate.microseconds) : "";
+    return schedule.target.is_gpu() && !plan.is_vendors()
+               ? format("; estimated {:.1f} us", choice.candidate.microseconds)
+               : "";
   };
   for (size_t index = 0; index < schedule.steps.size(); ++index) {
     const ScheduledStep& step = schedule.steps[index];
     const Choice* chosen = plan.choices()[index];
     text += format("step {}: {} runs on {}\n  {}{}\n", index + 1, describe_nodes(graph, step.nodes), chosen->name,
-                   describe_work(step.step), estimate(*chosen));
+                   plan.is_vendors() ? "the whole graph" : describe_work(step.step), estimate(*chosen));
     for (const Choice& choice : step.choices) {
       if (&choice != chosen) text += format("  could run on {}{}\n", choice.name, estimate(choice));
     }
@@ -93,6 +95,8 @@ std::string explain(const Plan& plan) {
         text += format("kernel {}: {} blocks of {} threads, {} bytes of shared memory\n{}", call->kernel->name(),
                        call->launch.blocks, call->launch.threads, call->launch.shared_bytes,
                        digest(call->kernel->report()));
+      } else if (const auto* library = std::get_if<LibraryCall>(&command.work)) {
+        text += format("library call: {}\n", library->description);
       }
     }
   }

@@ -17,9 +17,8 @@ Note first_of(Notes notes) {
 
 }  // namespace
 
-Notes behavior_notes_on(const Target& target) {
-  return target.is_gpu() ? notes_of(BehaviorNote_t::RUNTIME_COMPILATION, BehaviorNote_t::SUPPORTS_CUDA_GRAPH_NATIVE_API)
-                         : 0;
+bool Filters::allows_rounding() const {
+  return (selected_numerical & kDownConvert) != 0 || environment_number("TREADLE_ALLOW_TF32", 0) != 0;
 }
 
 bool Filters::selects(std::string_view name) const {
@@ -30,8 +29,7 @@ std::string Filters::objection(std::string_view name, const Candidate& candidate
   if (const Notes unwanted = candidate.numerical_notes & deselected_numerical) {
     return format("the note {} was deselected", first_of<NumericalNote_t>(unwanted));
   }
-  if ((candidate.numerical_notes & kDownConvert & ~selected_numerical) != 0 &&
-      environment_number("TREADLE_ALLOW_TF32", 0) == 0) {
+  if ((candidate.numerical_notes & kDownConvert) != 0 && !allows_rounding()) {
     return "it rounds its inputs; select the note DOWN_CONVERT_INPUTS to allow that";
   }
   for (const std::string& part : deselected_names) {

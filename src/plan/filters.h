@@ -5,9 +5,6 @@
 
 namespace treadle {
 
-/// Every plan on one device behaves alike.
-Notes behavior_notes_on(const Target& target);
-
 struct Filters {
   Notes selected_numerical = 0;
   Notes deselected_numerical = 0;
@@ -18,6 +15,7 @@ struct Filters {
   int64_t workspace_limit = INT64_MAX;
   int64_t shared_limit = INT64_MAX;
 
+  bool allows_rounding() const;
   bool selects(std::string_view name) const;
   /// Why one way of running a step is not wanted; empty if it is.
   std::string objection(std::string_view name, const Candidate& candidate) const;

@@ -49,6 +49,16 @@ Plan::Plan(std::shared_ptr<const Schedule> schedule, std::vector<const Choice*> 
   for (const Choice* choice : choices_) notes_ |= choice->candidate.numerical_notes;
 }
 
+std::string Plan::objection(const Filters& filters) const {
+  // The steps of our own plans had only choices that passed.
+  if (std::string found = is_vendors() ? filters.objection(name_, choices_.front()->candidate) : ""; !found.empty())
+    return found;
+  const auto is_selected = [&](const Choice* choice) { return filters.selects(choice->name); };
+  if (!filters.selected_names.empty() && std::ranges::none_of(choices_, is_selected))
+    return format("no engine whose name contains '{}' takes a step", join(filters.selected_names, "' or '"));
+  return filters.objection(notes_, schedule_->behavior_notes, layout_.bytes);
+}
+
 std::vector<std::vector<Action>> Plan::actions() const {
   std::vector<std::vector<Action>> actions;
   actions.reserve(choices_.size());

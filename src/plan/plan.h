@@ -27,6 +27,9 @@ class Plan {
   const std::string& name() const { return name_; }
   Notes numerical_notes() const { return notes_; }
   int64_t workspace_bytes() const { return layout_.bytes; }
+  bool is_vendors() const { return schedule_->vendor_setting.has_value(); }
+  /// Why it is not wanted; empty if it is.
+  std::string objection(const Filters& filters) const;
 
   /// What each step would do.
   std::vector<std::vector<Action>> actions() const;
@@ -36,11 +39,12 @@ class Plan {
   /// Null until it is built.
   const Executable* executable() const { return built_.load(std::memory_order_acquire); }
 
-  /// Launches nothing unless the plan is built and suits the context, whose device is resolved, and the buffers.
+  /// Throws unless the plan is built and suits the context, whose device is resolved, and the buffers.
+  void check(Context context, const Buffers& buffers) const;
+  /// Launches nothing unless `check` passes.
   void execute(Context context, const Buffers& buffers) const;
 
  private:
-  void check(Context context, const Buffers& buffers) const;
   void check_buffers(const Executable& executable, const Buffers& buffers) const;
 
   std::shared_ptr<const Schedule> schedule_;

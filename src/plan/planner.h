@@ -1,16 +1,10 @@
-// A graph through its life: its ranked plans, those that were built, and the one that runs.
+// A graph through its life: its list of plans, those that were built, and the one that runs.
 #pragma once
 
+#include "plan/plan_list.h"
 #include "plan/reshaped_plans.h"
 
 namespace treadle {
-
-/// Where plans are meant to run.
-struct Placement {
-  Target target;
-  int device = kCurrentDevice;  ///< Resolved, or kCurrentDevice if there was no device.
-  int sm_limit = 0;
-};
 
 struct Call {
   Context context;
@@ -23,68 +17,63 @@ class Planner {
  public:
   static constexpr int64_t kSelected = -1;
 
-  /// A plan's place among those that one engine leads.
-  struct Configuration {
-    int64_t engine, index;
-  };
+  explicit Planner(Graph described) : request_{std::make_shared<CheckedGraph>(std::move(described))} {}
 
-  explicit Planner(Graph described) : source_(std::make_shared<CheckedGraph>(std::move(described))) {}
-
-  const CheckedGraph& source() const { return *source_; }
+  const CheckedGraph& source() const { return *request_.source; }
   const Placement& placement() const;
-  const Filters& filters() const { return filters_; }
+  const Filters& filters() const { return request_.filters; }
 
   // ---- These change the plan list, and need the planner to themselves. ----
 
-  /// Unless `lists_all`, the list holds only what `add_plan` puts there.
-  void place(Placement placement, bool lists_all);
+  /// With no modes now or before, the list holds only what `add_plan` puts there.
+  void place(Placement placement, std::vector<HeurMode_t> modes);
   void set_filters(Filters filters);
-  void add_plan(Configuration configuration);
+  void add_plan(const EngineSetting& setting);
 
   // ---- Safe from several threads. ----
 
-  /// Empty before `place`.
-  const Plans& plans();
+  /// Throws before `place`.
+  PlanList& list();
+  /// 0 before `place`.
+  int64_t plan_count() { return is_placed_ ? std::ssize(list().all()) : 0; }
   /// Throws, with the reasons, if there is no plan.
   void check_support();
   const Plan& plan(int64_t index);
   /// The plan that would run, if there is one.
   const Plan* selected_or_best();
-  int64_t index_of(const Plan& plan);
-
-  std::vector<int64_t> configuration_counts();
-  Configuration configuration_of(const Plan& plan);
+  std::string explain();
 
   void build(int64_t index);
+  /// If that is a vendor's plan and its library cannot build it, the first on the list that can be built.
+  void build_preferring(int64_t index);
   void build_all();
   void warm_up(Context context);
 
   int64_t workspace_bytes(const Call& call);
   void execute(const Call& call);
   void autotune(const Call& call);
-  bool is_tuned() const { return tuned_ != nullptr && tuned_ == selected_; }
+  bool is_tuned();
   /// The device that a call would run on.
   int device_for(Context context) const;
 
  private:
-  void rank();
+  std::shared_ptr<const Plan> listed(int64_t index);
   void build_and_keep(const std::shared_ptr<const Plan>& plan);
-  const std::shared_ptr<const Plan>& listed(int64_t index);
+  /// False if it is a vendor's, and that fails.
+  bool try_to_build(const std::shared_ptr<const Plan>& plan);
+  /// In parallel. Returns those that could be built, and throws if none could.
+  Plans build_each();
+  [[noreturn]] void fail_to_build();
 
-  std::shared_ptr<const CheckedGraph> source_;
-  std::optional<Placement> placement_;
-  Filters filters_;
-  bool lists_all_ = false;
-  std::vector<std::string> added_names_;
+  PlanRequest request_;
+  bool is_placed_ = false;
 
   std::mutex mutex_;
   std::atomic<bool> is_ranked_ = false;
-  Plans listed_;
-  /// All that pass the filters, by engine and then by name, which does not depend on the cost model.
-  std::vector<Plans> by_engine_;
-  std::string why_none_;
+  std::unique_ptr<PlanList> list_;
   /// A built plan outlives the list that it came from.
   Plans built_;
+  std::map<std::string, std::string> build_failures_;  ///< By the plan's name.
   std::atomic<const Plan*> selected_ = nullptr, tuned_ = nullptr;
 
   ReshapedPlans reshaped_;

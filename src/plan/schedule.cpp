@@ -164,6 +164,9 @@ std::shared_ptr<const Schedule> make_schedule(std::shared_ptr<const CheckedGraph
          target.name, target.arch, kOldestArch);
   }
   auto schedule = std::make_shared<Schedule>(Schedule{std::move(source), target});
+  if (target.is_gpu())
+    schedule->behavior_notes =
+        notes_of(BehaviorNote_t::RUNTIME_COMPILATION, BehaviorNote_t::SUPPORTS_CUDA_GRAPH_NATIVE_API);
   Scheduler(*schedule, filters).run();
   return schedule;
 }

@@ -1,6 +1,7 @@
 // A graph cut into steps, with every way of running each.
 #pragma once
 
+#include "engines/vendor/vendor.h"
 #include "graph/program.h"
 #include "graph/slots.h"
 #include "plan/filters.h"
@@ -36,6 +37,9 @@ struct Schedule {
   std::vector<ScheduledStep> steps;
   /// Why larger steps than these were given up.
   std::vector<std::string> abandoned;
+  Notes behavior_notes = 0;
+  /// If another library runs it. It then has one step, which is empty but for its nodes and its one choice.
+  std::optional<EngineSetting> vendor_setting;
 };
 
 /// Starts with the largest steps, and cuts up those that no engine takes. Throws if one cannot be cut further.

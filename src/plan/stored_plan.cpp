@@ -16,6 +16,7 @@ constexpr size_t kLeadingFields = 2, kFieldsPerKernel = 3;
 
 template <class Visit>
 void for_each_kernel(const Plan& plan, Visit visit) {
+  if (plan.is_vendors()) return;
   for (const std::vector<Action>& step : plan.actions()) {
     for (const Action& action : step) {
       if (const auto* call = std::get_if<KernelCall>(&action))
@@ -76,16 +77,17 @@ std::unique_ptr<Planner> restore_plan(std::string_view bytes, Placement placemen
       placement.sm_limit = static_cast<int>(integer_of(settings.at("sm_limit"), 0, INT32_MAX));
     return settings.at("plan").get<std::string>();
   });
-  planner->place(placement, true);
+  std::vector<HeurMode_t> modes{HeurMode_t::A, HeurMode_t::FALLBACK};
+  if (vendor_of_plan(name) != nullptr) modes.insert(modes.begin() + 1, HeurMode_t::B);
+  planner->place(placement, modes);
   planner->set_filters(filters);
   // A stored plan must open on any device and in any release, though what it asked for may not be on offer there.
-  if (planner->plans().empty()) {
+  if (planner->selected_or_best() == nullptr) {
     planner->set_filters(
         {.deselected_numerical = filters.deselected_numerical, .workspace_limit = filters.workspace_limit});
   }
 
-  const auto stored = std::ranges::find(planner->plans(), name, &Plan::name);
-  const int64_t index = stored == planner->plans().end() ? 0 : stored - planner->plans().begin();
+  const int64_t index = std::max<int64_t>(planner->list().index_of(name), 0);
   std::map<std::string_view, size_t> field_of;
   for (size_t field = kLeadingFields; field < fields.size(); field += kFieldsPerKernel) field_of[fields[field]] = field;
   for_each_kernel(planner->plan(index), [&](const KernelSource& source, const std::string& identity) {
@@ -95,7 +97,7 @@ std::unique_ptr<Planner> restore_plan(std::string_view bytes, Placement placemen
                                            std::string(fields[found->second + 2]));
     adopt_kernel(source, placement.target.device_arch(), std::move(kernel), placement.device);
   });
-  planner->build(index);
+  planner->build_preferring(index);
   return planner;
 }
 

@@ -71,10 +71,15 @@ void update_cuda_graph(void* cuda_graph, int device, const Enqueue& enqueue) {
          nodes.size(), fresh.size());
   }
   for (size_t index = 0; index < nodes.size(); ++index) {
-    if (type_of(fresh[index]) == CU_GRAPH_NODE_TYPE_KERNEL) {
+    const CUgraphNodeType type = type_of(fresh[index]);
+    if (type == CU_GRAPH_NODE_TYPE_KERNEL) {
       const CUDA_KERNEL_NODE_PARAMS launch = launch_of(fresh[index]);
       TREADLE_CUDA(cuGraphKernelNodeSetParams, nodes[index], &launch);
-    } else {
+    } else if (type == CU_GRAPH_NODE_TYPE_MEMCPY) {
+      CUDA_MEMCPY3D copy{};
+      TREADLE_CUDA(cuGraphMemcpyNodeGetParams, fresh[index], &copy);
+      TREADLE_CUDA(cuGraphMemcpyNodeSetParams, nodes[index], &copy);
+    } else if (type == CU_GRAPH_NODE_TYPE_MEMSET) {
       CUDA_MEMSET_NODE_PARAMS fill{};
       TREADLE_CUDA(cuGraphMemsetNodeGetParams, fresh[index], &fill);
       TREADLE_CUDA(cuGraphMemsetNodeSetParams, nodes[index], &fill);

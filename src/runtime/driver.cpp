@@ -34,6 +34,12 @@ const Driver& driver() {
   return *loaded;
 }
 
+std::vector<std::string> names_for_driver(const std::string& unversioned) {
+  // A driver cannot load the code of a later major version.
+  if (driver().version != 0 && driver().version < 13000) return {unversioned + ".12"};
+  return {unversioned + ".13", unversioned + ".12"};
+}
+
 void fail_driver_call(const char* name, CUresult result) {
   const Driver& api = driver();
   if (api.device_count == 0) fail(Status::INVALID_CUDA_DEVICE, "{}", api.problem);

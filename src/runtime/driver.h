@@ -37,6 +37,9 @@ struct Driver {
 
 const Driver& driver();
 
+/// The versions of one of the toolkit's libraries that suit the driver, newest first.
+std::vector<std::string> names_for_driver(const std::string& unversioned);
+
 [[noreturn]] void fail_driver_call(const char* name, CUresult result);
 
 template <class... Parameters, class... Args>

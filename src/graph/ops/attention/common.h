@@ -31,6 +31,7 @@ inline constexpr const char* kSparsePythonOptions =
 Dims score_dims(const NodeReader& op);
 /// Q's dims, with `features` on the last axis.
 Dims row_dims(const NodeReader& op, int64_t features);
+kernels::attention::Band band_of(const NodeReader& op);
 /// For those of the inputs that the node has.
 void require_scalars(const Inference& op, std::initializer_list<const char*> ports);
 /// For an output that is fp32 whatever the graph's default types are.

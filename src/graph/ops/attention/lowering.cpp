@@ -18,16 +18,6 @@ SequenceLengths lengths(Lowering& op, std::string_view plain, std::string_view c
   return {capacity, op.builder().stored(cast(values, Dtype::kInt32)), !op.has(plain)};
 }
 
-Band band_of(const NodeReader& op) {
-  const auto bound = [&](std::string_view name) {
-    return static_cast<int>(std::min<int64_t>(op.get_or<int64_t>(name, Band::kUnbounded), Band::kUnbounded));
-  };
-  const int left = std::min(bound("left_bound"), bound("sliding_window_length"));
-  if (op.flag("causal_mask") || op.flag("causal_mask_bottom_right")) return {left, 0, !op.flag("causal_mask")};
-  const auto alignment = op.get_or("diagonal_alignment", DiagonalAlignment_t::TOP_LEFT);
-  return {left, bound("right_bound"), alignment == DiagonalAlignment_t::BOTTOM_RIGHT};
-}
-
 /// The slopes of the first 2^n heads fall geometrically to 2^-8. Those of the other heads lie between them.
 Value alibi(Builder& builder, const Dims& dims) {
   const auto regular = static_cast<double>(std::bit_floor(static_cast<uint64_t>(dims[kHeadAxis])));
@@ -51,6 +41,16 @@ TokenTensor token_tensor(Lowering& op, std::string_view port, View view) {
 }
 
 }  // namespace
+
+Band band_of(const NodeReader& op) {
+  const auto bound = [&](std::string_view name) {
+    return static_cast<int>(std::min<int64_t>(op.get_or<int64_t>(name, Band::kUnbounded), Band::kUnbounded));
+  };
+  const int left = std::min(bound("left_bound"), bound("sliding_window_length"));
+  if (op.flag("causal_mask") || op.flag("causal_mask_bottom_right")) return {left, 0, !op.flag("causal_mask")};
+  const auto alignment = op.get_or("diagonal_alignment", DiagonalAlignment_t::TOP_LEFT);
+  return {left, bound("right_bound"), alignment == DiagonalAlignment_t::BOTTOM_RIGHT};
+}
 
 TokenTensor token_input(Lowering& op, std::string_view port) {
   TokenTensor tensor = token_tensor(op, port, op.view(port));
