@@ -88,6 +88,23 @@ def convolution_weight_gradient(g, *layer):
     return [g.conv_wgrad(x, dy, **settings).set_dim(w.get_dim())]
 
 
+@case(three=(256, 256, 56, 3, 1, 256), seven=(192, 192, 28, 7, 1, 192), strided=(96, 96, 112, 3, 2, 96))
+def depthwise(g, *layer):
+    x, w, dy, settings = convolution_tensors(g, *layer)
+    gradients = (
+        g.conv_dgrad(dy, w, **settings).set_dim(x.get_dim()),
+        g.conv_wgrad(x, dy, **settings).set_dim(w.get_dim()),
+    )
+    return [g.relu(g.bias(g.conv_fprop(x, w, **settings), g.tensor([1, layer[1], 1, 1]))), *gradients]
+
+
+@case(rows=([4096 * 2048, 2048, 1],), channels=([4096 * 2048, 1, 4096],))
+def causal_conv1d(g, strides):
+    x, dy = (g.tensor([8, 4096, 2048], strides) for _ in range(2))
+    rest = g.tensor([4096, 4]), g.tensor([4096]), treadle.pointwise_mode.SWISH_FWD
+    return [g.causal_conv1d(x, *rest), *g.causal_conv1d_backward(dy, x, *rest)]
+
+
 def qkv(g, queries, size, dtype=None):
     return [
         g.tensor([4, heads, tokens, size], data_type=dtype) for heads, tokens in [(32, queries), (8, 4096), (8, 4096)]

@@ -9,13 +9,6 @@ namespace treadle::kernels::convolution {
 using matmul::Ring;
 using matmul::Work;
 
-/// Leaves the quotient in `number` and returns the remainder.
-TREADLE_DEVICE int take_digit(int& number, const Divisor& base) {
-  const int digit = base.remainder(number);
-  number = base.quotient(number);
-  return digit;
-}
-
 struct Pixel {
   int positions[kPixelAxes];  ///< Within its phase.
   int phases[kSpatialAxes];

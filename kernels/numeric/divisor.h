@@ -24,4 +24,11 @@ struct Divisor {
   TREADLE_HOST_DEVICE int remainder(int dividend) const { return dividend - quotient(dividend) * value; }
 };
 
+/// Leaves the quotient in `number` and returns the remainder.
+TREADLE_HOST_DEVICE int take_digit(int& number, const Divisor& base) {
+  const int digit = base.remainder(number);
+  number = base.quotient(number);
+  return digit;
+}
+
 }  // namespace treadle::kernels

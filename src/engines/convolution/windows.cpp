@@ -14,9 +14,7 @@ using products::divisor;
 WindowAxis window_axis(const Convolution& convolution, int axis, int inner_taps) {
   const ConvolutionGeometry& geometry = convolution.geometry;
   const auto taps = static_cast<int>(geometry.filter[2 + axis]), stride = static_cast<int>(geometry.stride[axis]);
-  const auto dilation = static_cast<int>(geometry.dilation[axis]);
-  const int step = geometry.is_flipped ? -dilation : dilation;
-  const int first = (geometry.is_flipped ? (taps - 1) * dilation : 0) - static_cast<int>(geometry.padding[axis]);
+  const auto [first, step] = geometry.tap_positions(axis);
   if (convolution.pass != Pass::kDataGradient) {
     return {static_cast<int>(geometry.result[2 + axis]),
             stride,
@@ -28,7 +26,7 @@ WindowAxis window_axis(const Convolution& convolution, int axis, int inner_taps)
   }
 
   // Position x of the image is met by the taps for which x - first - tap * step is a multiple of the stride.
-  const int period = stride / std::gcd(stride, dilation);
+  const int period = stride / std::gcd(stride, step);
   WindowAxis window{static_cast<int>(geometry.image[2 + axis]),
                     1,
                     -step / (stride / period),
@@ -54,12 +52,9 @@ PixelDims pixel_dims(const Dims& dims, int64_t absent) {
 }
 
 std::string Windows::obstacle(const Convolution& convolution) {
-  constexpr int64_t kLargest = int64_t{1} << 30;
   const ConvolutionGeometry& geometry = convolution.geometry;
-  const auto pixels = [](const Dims& dims) { return volume(dims, ~axis_bit(1)); };
-  const int64_t depth = geometry.taps() * (std::max(geometry.image[1], geometry.result[1]) + products::kDepthBytes);
-  if (std::max({pixels(geometry.image), pixels(geometry.result), depth}) > kLargest)
-    return "its pixels, or the elements of a window, are over 2^30";
+  if (!geometry.has_short_positions() || geometry.taps() * products::kDepthBytes > INT32_MAX / 4)
+    return "its pixels, or the elements of its filter, are over 2^30";
   if (convolution.pass == Pass::kDataGradient && std::ranges::max(geometry.stride) > kMaxPhases)
     return format("it takes data gradients with strides up to {}", kMaxPhases);
   return "";

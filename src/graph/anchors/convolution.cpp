@@ -25,6 +25,15 @@ bool ConvolutionGeometry::is_pointwise() const {
   return taps() == 1 && all(stride, 1) && all(padding, 0) && spatial_dims(image) == spatial_dims(result);
 }
 
+bool ConvolutionGeometry::has_short_positions() const {
+  return std::max({volume(image, ~axis_bit(1)), volume(result, ~axis_bit(1)), volume(filter)}) <= int64_t{1} << 30;
+}
+
+ConvolutionGeometry::TapPositions ConvolutionGeometry::tap_positions(int axis) const {
+  const int64_t first = (is_flipped ? (filter[2 + axis] - 1) * dilation[axis] : 0) - padding[axis];
+  return {static_cast<int>(first), static_cast<int>(is_flipped ? -dilation[axis] : dilation[axis])};
+}
+
 const Dims& Convolution::output_dims() const {
   return pass == Pass::kForward ? geometry.result : pass == Pass::kDataGradient ? geometry.image : geometry.filter;
 }

@@ -24,6 +24,14 @@ struct ConvolutionGeometry {
   /// Whether each window is the one pixel at its own position.
   bool is_pointwise() const;
   bool is_depthwise() const { return filter[1] == 1 && filter[0] == groups; }
+  /// Whether its pixels and the elements of its filter number at most 2^30, so that kernels can count them in an int.
+  bool has_short_positions() const;
+
+  struct TapPositions {
+    int first, step;
+  };
+  /// Where the filter's taps meet the image, from position 0 of the result. It must have short positions.
+  TapPositions tap_positions(int axis) const;
 };
 
 /// The step's body is its epilogue, over the dims of the tensor that the pass computes. No tensor is empty.

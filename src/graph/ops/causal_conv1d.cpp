@@ -1,4 +1,7 @@
 // The short depthwise convolution of state-space and linear-attention layers.
+#include <algorithm>
+
+#include "graph/anchors/causal_backward.h"
 #include "graph/anchors/convolution.h"
 #include "graph/inference.h"
 #include "graph/lowering.h"
@@ -86,10 +89,38 @@ void backward(Lowering& op, Convolve run) {
     op.out("DBIAS", reshape(sum(cast(dz, op.compute_dtype()), axis_bit(0) | axis_bit(2)), op.dims("BIAS")));
 }
 
-template <void (*kLower)(Lowering&, Convolve)>
-bool specialize(Lowering& op) {
+bool specialize_forward(Lowering& op) {
   if (volume(op.dims("X")) == 0) return false;
-  kLower(op, as_anchor);
+  forward(op, as_anchor);
+  return true;
+}
+
+bool suits_one_pass(const Lowering& op) {
+  const auto is_taken = [&](std::string_view port) {
+    return !op.has(port) || is_16_bit_float(op.tensor(port).dtype) || op.tensor(port).dtype == Dtype::kFloat32;
+  };
+  return op.dims("W")[1] <= CausalBackward::kMaxTaps && op.compute_dtype() == Dtype::kFloat32 &&
+         std::ranges::all_of(std::array{"DY", "X", "W", "BIAS", "DX", "DW", "DBIAS"}, is_taken);
+}
+
+bool specialize_backward(Lowering& op) {
+  if (volume(op.dims("X")) == 0) return false;
+  if (!suits_one_pass(op)) {
+    backward(op, as_anchor);
+    return true;
+  }
+  auto all = std::make_shared<CausalBackward>();
+  all->x = op.view("X");
+  all->dy = op.view("DY");
+  all->filter = op.view("W");
+  all->dx = op.destination("DX");
+  all->filter_gradient = op.destination("DW");
+  if (op.has("BIAS")) {
+    all->bias = op.view("BIAS");
+    all->bias_gradient = op.destination("DBIAS");
+  }
+  all->has_silu = has_silu(op);
+  op.builder().run(std::move(all));
   return true;
 }
 
@@ -115,7 +146,7 @@ extern const OpDef kCausalConv1d{
           op.shape_like("Y", "X");
         },
     .decompose = [](Lowering& op) { forward(op, as_reduction); },
-    .specialize = specialize<forward>,
+    .specialize = specialize_forward,
 };
 
 extern const OpDef kCausalConv1dBackward{
@@ -138,7 +169,7 @@ extern const OpDef kCausalConv1dBackward{
           if (op.has("BIAS")) op.shape_like("DBIAS", "BIAS");
         },
     .decompose = [](Lowering& op) { backward(op, as_reduction); },
-    .specialize = specialize<backward>,
+    .specialize = specialize_backward,
 };
 
 }  // namespace treadle
