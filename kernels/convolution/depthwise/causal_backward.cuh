@@ -33,6 +33,7 @@ class CausalBackward {
 
  private:
   using Values = Channels<Config>;
+  using Dx = typename Config::Dx;
   static constexpr int kTaps = Config::kTaps, kPositions = Config::kPositions;
   static constexpr int kReach = kPositions + kTaps - 1;
   static constexpr int kLead = round_up(kTaps - 1, Config::kColumns);  ///< Columns of x before the strip.
@@ -84,7 +85,7 @@ class CausalBackward {
       const auto piece = make_vec<Config::kChannels * Config::kColumns>(
           [&](int i) { return values[column + i / Config::kChannels][i % Config::kChannels]; });
       if (first + column < image.width)
-        store_vector(image.data, row + column_offset<Config>(image, first + column), cast<typename Config::Dx>(piece));
+        store_vector(address_in<Config, Dx>(image, row, first + column), 0, cast<Dx>(piece));
     }
   }
 };

@@ -83,8 +83,8 @@ class Correlation {
       Channels<Config> weights[kTaps];
 #pragma unroll
       for (int tap = 0; tap < kTaps; ++tap) {
-        const int64_t at = strip.channel * p.filter_channel_stride +
-                           (first_tap + chunk * kTaps + min(tap, taps - 1)) * p.filter_tap_stride;
+        const int at = strip.channel * p.filter_channel_stride +
+                       (first_tap + chunk * kTaps + min(tap, taps - 1)) * p.filter_tap_stride;
         weights[tap] = cast<float>(load_vector<typename Config::Other, Config::kChannels>(p.filter, at));
       }
       source.for_each_meeting([&](int position, int tap, const Channels<Config>& values) {

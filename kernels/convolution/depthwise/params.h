@@ -12,7 +12,8 @@ struct ImageParams {
   void* data;
   int64_t sample_stride, channel_stride;
   int64_t outer_strides[kMaxOuterAxes];
-  int column_stride, width;
+  uint32_t column_bytes;
+  int width;
 };
 
 /// Tap t of position p meets position (p * numerator + first + t * step) / denominator of the source, if that is whole.
@@ -35,7 +36,7 @@ struct WindowParams {
 struct CorrelationParams {
   ImageParams source;
   const void* filter;
-  int64_t filter_channel_stride, filter_tap_stride;
+  int filter_channel_stride, filter_tap_stride;
   WindowParams windows;
   Divisor innermost, channel_groups, strips;
   int threads, width;

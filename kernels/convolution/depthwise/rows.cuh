@@ -39,24 +39,27 @@ TREADLE_DEVICE void add_product(Values& sum, const Values& a, const Values& b) {
   sum = apply<function::Add>(sum, apply<function::Mul>(a, b));
 }
 
-/// Of a column from the start of its row.
-template <class Config>
-TREADLE_DEVICE int64_t column_offset(const ImageParams& image, int column) {
-  return Config::kColumns > 1 ? column : int64_t{column} * image.column_stride;
+/// `row` is the offset of the row's start, in elements.
+template <class Config, class Element>
+TREADLE_DEVICE void* address_in(const ImageParams& image, int64_t row, uint32_t column) {
+  const uint32_t column_bytes = Config::kColumns > 1 ? sizeof(Element) : image.column_bytes;
+  return byte_of<Element>(image.data, row) + uint64_t{column} * column_bytes;
 }
 
 /// The columns of one row that a window meets. Those outside the image are zeros.
 template <class Config, class Element, class AnyWindow>
 class Row {
  public:
-  /// `row` is the offset of the row's start. `first` is a multiple of kColumns, as the width is.
+  /// `first` is a multiple of kColumns, as the width is. No load has a condition: under one, the compiler would work
+  /// out the whole address again for each.
   TREADLE_DEVICE Row(const ImageParams& image, int64_t row, int first) {
-    const Element* start = static_cast<const Element*>(image.data) + row + column_offset<Config>(image, first);
     for_each_index<kPieces>([&](auto piece) {
       constexpr int kColumn = decltype(piece)::kValue * Config::kColumns;
       if constexpr (AnyWindow::meets_any(kColumn, Config::kColumns)) {
-        if (uint32_t(first + kColumn) < uint32_t(image.width))
-          pieces_[piece.kValue] = load_vector<Element, kPieceElements>(start, column_offset<Config>(image, kColumn));
+        const uint32_t column = first + kColumn, last = image.width - Config::kColumns;
+        const auto loaded =
+            load_vector<Element, kPieceElements>(address_in<Config, Element>(image, row, min(column, last)), 0);
+        pieces_[piece.kValue] = column <= last ? loaded : Vec<Element, kPieceElements>{};
       }
     });
   }
@@ -112,7 +115,7 @@ TREADLE_DEVICE bool find_source_row(const ImageParams& source, const WindowParam
     int position = strip.outer[axis] * along.numerator + along.first + taps[axis] * along.step;
     if (Config::kDivides && position >= 0) exists &= take_digit(position, along.denominator) == 0;
     exists &= uint32_t(position) < uint32_t(along.source_extent);
-    row += position * source.outer_strides[axis];
+    row += uint32_t(position) * source.outer_strides[axis];
   }
   return exists;
 }

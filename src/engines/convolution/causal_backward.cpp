@@ -9,7 +9,8 @@
 namespace treadle::depthwise {
 namespace {
 
-constexpr int kPositions = 8;
+/// A strip computes a few positions of the next one again, which a longer strip makes up for.
+int positions_of(const Strips& strips) { return strips.along_rows ? 16 : 8; }
 
 /// Rounds anchor 0 and stores it.
 Expression store_of(const View& view) {
@@ -24,7 +25,7 @@ Expression store_of(const View& view) {
 KernelSource source_of(const CausalBackward& backward, const Strips& strips) {
   StructWriter config("Config");
   strips.configure(config);
-  config.constant("kPositions", kPositions)
+  config.constant("kPositions", positions_of(strips))
       .constant("kTaps", static_cast<int>(backward.filter.dims[1]))
       .constant("kHasSilu", backward.has_silu)
       .type("X", backward.x.dtype)
@@ -47,8 +48,8 @@ Offer offer(const Step& step, const Target& target) {
   map::Launches launches;
   const int64_t taps = filter.dims[1];
   const std::vector<View> images{x, laid_out_like(backward->dy, x, launches, target), backward->dx};
-  const Strips strips(images, taps > 4 ? 2 : 4, kPositions);
-  const SlicedSums sums(strips, x.dims, kPositions, taps + 1, 1, launches, target);
+  const Strips strips(images, taps > 4 ? 2 : 4, 8);
+  const SlicedSums sums(strips, x.dims, positions_of(strips), taps + 1, 1, launches, target);
 
   CausalBackwardParams params{.filter_channel_stride = filter.strides[0], .filter_tap_stride = filter.strides[1]};
   Launch launch = sums.launch();

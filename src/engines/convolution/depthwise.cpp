@@ -30,8 +30,7 @@ class Kernel {
       : row_(axis_of(convolution, convolution.geometry.spatial_rank() - 1)),
         taps_(chunk_taps(row_)),
         strips_(images, taps_ > kFewTaps ? 4 : 8, most_columns()),
-        positions_(
-            round_up(strips_.along_rows || (strips_.channels < 8 && row_.numerator == 1) ? 8 : 4, denominator())) {
+        positions_(choose_positions()) {
     windows_ = {
         .row_taps = row_.taps, .chunks = ceil_div(row_.taps, taps_), .chunk_step = taps_ * row_.step / denominator()};
     for (int axis = 0; axis < kMaxOuterAxes; ++axis) {
@@ -79,6 +78,13 @@ class Kernel {
 
   int denominator() const { return row_.denominator.value; }
 
+  /// A thread has about 32 sums. With one channel it has fewer, since the rows of images are short.
+  int choose_positions() const {
+    if (strips_.along_rows)
+      return round_up(8, denominator()) * (strips_.outer_axes == 0 && row_.numerator == 1 ? 2 : 1);
+    return round_up(strips_.channels < 8 && row_.numerator == 1 ? 8 : 4, denominator());
+  }
+
   /// Vectors must stay aligned from strip to strip, and from chunk to chunk.
   int most_columns() const {
     const int positions = round_up(8, denominator());
@@ -98,7 +104,9 @@ class Kernel {
 View flat_filter(const View& filter, const Strips& strips, map::Launches& launches, const Target& target) {
   const Dims dims{filter.dims[0], volume(filter.dims) / filter.dims[0]};
   const std::optional<View> flat = filter.reshape(dims);
-  if (flat && (strips.channels == 1 || map::has_vectors(*flat, 0, strips.channels))) return *flat;
+  if (flat && span_of(dims, flat->strides) <= kLargestCount &&
+      (strips.channels == 1 || map::has_vectors(*flat, 0, strips.channels)))
+    return *flat;
   AxisList order = row_major_order(rank_of(filter.dims));
   std::ranges::rotate(order, order.begin() + 1);
   const View copy = launches.allocate(filter.dtype, filter.dims, order);
@@ -134,8 +142,8 @@ bool add_correlation(const Convolution& convolution, const Step& step, const Ker
   mapping.runs = kernel.positions() * strips.channels / mapping.width;
 
   const View filter = flat_filter(convolution.b, strips, launches, target);
-  CorrelationParams params{.filter_channel_stride = filter.strides[0],
-                           .filter_tap_stride = filter.strides[1],
+  CorrelationParams params{.filter_channel_stride = static_cast<int>(filter.strides[0]),
+                           .filter_tap_stride = static_cast<int>(filter.strides[1]),
                            .windows = kernel.windows(),
                            .innermost = divisor(strips.along_rows ? row_strips : line),
                            .channel_groups = divisor(strips.along_rows ? vectors : vectors / line),

@@ -37,7 +37,7 @@ void Strips::configure(StructWriter& config) const {
 void Strips::bind(Binder& binder, ImageParams& params, const View& image) const {
   params = {.sample_stride = image.strides[0],
             .channel_stride = image.strides[1],
-            .column_stride = static_cast<int>(image.dims.back() > 1 ? image.strides.back() : 0),
+            .column_bytes = static_cast<uint32_t>(bytes_of(image.dtype, image.strides.back())),
             .width = static_cast<int>(image.dims.back())};
   std::copy_n(image.strides.rbegin() + 1, outer_axes, params.outer_strides);
   binder.bind(params.data, image.address(), map::vector_bytes(image.dtype, channels * columns));

@@ -32,7 +32,7 @@ inline constexpr int64_t kLargestCount = int64_t{1} << 30;
 
 /// Whether the stride along a row fits the kernels' integers.
 inline bool has_short_rows(const View& image) {
-  return image.dims.back() == 1 || image.strides.back() <= kLargestCount;
+  return image.dims.back() == 1 || bytes_of(image.dtype, image.strides.back()) <= kLargestCount;
 }
 
 /// `image`, or a copy of it if only one of it and `model` has contiguous rows.
