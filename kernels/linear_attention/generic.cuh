@@ -145,14 +145,8 @@ class StateRows {
         [&](int r) { return reduce_lanes<kLanes>(sums[r][0] + sums[r][1], [](Real a, Real b) { return a + b; }); });
   }
 
-  /// Where the block's rows lie.
-  struct Place {
-    const Problem& problem;
-    int sequence, head, first_row;
-  };
-
   template <class T, int kRun>
-  TREADLE_DEVICE void load(const States& states, const Place& place) {
+  TREADLE_DEVICE void load(const States& states, const StatePlace& place) {
     // Converting each run as it is loaded would wait for it before asking for the next.
     Vec<T, kRun> runs[kRows][kElements / kRun] = {};
     for_each_run<T, kRun>(states, place, [&](int r, int i, void* start, int64_t offset) {
@@ -162,7 +156,7 @@ class StateRows {
   }
 
   template <class T, int kRun>
-  TREADLE_DEVICE void store(const States& states, const Place& place) const {
+  TREADLE_DEVICE void store(const States& states, const StatePlace& place) const {
     for_each_run<T, kRun>(states, place, [&](int r, int i, void* start, int64_t offset) {
       store_vector(start, offset, cast<T>(slice<kRun>(values_[r], i)));
     });
@@ -171,13 +165,13 @@ class StateRows {
  private:
   /// Calls `move(r, i, pointer, offset)` for each run of kRun elements that exists.
   template <class T, int kRun, class Move>
-  static TREADLE_DEVICE void for_each_run(const States& states, const Place& place, Move move) {
+  static TREADLE_DEVICE void for_each_run(const States& states, const StatePlace& place, Move move) {
     const int64_t stride = kRun == 1 ? states.column_stride : 1;
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       const int own = place.first_row + row(r);
-      void* start = byte_of<T>(states.data, states.offset_of(place.sequence, place.head, own, column(0)));
-      const int columns = own < place.problem.rows ? place.problem.columns : 0;
+      void* start = byte_of<T>(states.data, states.offset_of(place.index, place.head, own, column(0)));
+      const int columns = own < place.rows ? place.columns : 0;
 #pragma unroll
       for (int i = 0; i < kElements; i += kRun) {
         if (column(i) < columns) move(r, i, start, (i / kVector * kLanes * kVector + i % kVector) * stride);
@@ -221,7 +215,7 @@ class Generic {
   TREADLE_DEVICE Generic(const Params& p, int first_row) : p_(p), first_row_(first_row) {}
 
   TREADLE_DEVICE void run_sequence(int sequence, int head) {
-    const typename State::Place place{p_, sequence, head, first_row_};
+    const StatePlace place = place_of(p_, sequence, head, first_row_);
     if constexpr (kIsPresent<typename Config::InitialState>)
       state_.template load<typename Config::InitialState, kStateRun>(p_.initial_state, place);
     const auto [start, length] = span_of(p_.sequences, sequence);
@@ -255,14 +249,17 @@ class Generic {
 
   /// `i` is its place in the tiles.
   TREADLE_DEVICE void take_token(int i, int token, int head) {
-    if constexpr (!Config::kIsReversed) decay(i);
+    if constexpr (!Config::kIsReversed) {
+      keep_checkpoint(token, head);
+      decay(i);
+    }
+    Rows recalled{};
+    if constexpr (kIsPresent<typename Config::Probe>) recalled = state_.times(State::columns_of(probe_, i));
+    if constexpr (Config::kReadsFirst) read(i, token, head);
     if constexpr (kIsPresent<typename Config::ExtraK>)
       state_.add(State::rows_of(extra_v_, i), State::columns_of(extra_k_, i));
     const auto k = State::columns_of(k_, i);
-    Rows recalled{};
-    if constexpr (kIsPresent<typename Config::Probe>)
-      recalled = state_.times(State::columns_of(probe_, i));
-    else if constexpr (Config::kErases || kIsPresent<typename Config::Recalled>)
+    if constexpr (!kIsPresent<typename Config::Probe> && (Config::kErases || kIsPresent<typename Config::Recalled>))
       recalled = state_.times(k);
     if constexpr (Config::kErases || kIsPresent<typename Config::V>) {
       state_.add(make_vec<State::kRows>([&](int r) {
@@ -274,9 +271,24 @@ class Generic {
                  k);
     }
     if constexpr (kIsPresent<typename Config::Recalled>) store<Real>(p_.recalled, token, head, recalled);
+    if constexpr (!Config::kReadsFirst) read(i, token, head);
+    if constexpr (Config::kIsReversed) {
+      decay(i);
+      keep_checkpoint(token, head);
+    }
+  }
+
+  TREADLE_DEVICE void read(int i, int token, int head) {
     if constexpr (kIsPresent<typename Config::O>)
       store<typename Config::O>(p_.o, token, head, state_.times(State::columns_of(q_, i)));
-    if constexpr (Config::kIsReversed) decay(i);
+  }
+
+  TREADLE_DEVICE void keep_checkpoint(int token, int head) const {
+    if constexpr (Config::kHasCheckpoints) {
+      if (p_.checkpoint_interval.remainder(token) != 0) return;
+      const StatePlace place{p_.checkpoint_interval.quotient(token), head, first_row_, p_.rows, p_.columns};
+      state_.template store<Real, kStateRun>(p_.checkpoints, place);
+    }
   }
 
   TREADLE_DEVICE void decay(int token) {

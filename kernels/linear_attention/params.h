@@ -28,14 +28,22 @@ struct States {
   void* data;
   int64_t sequence_stride, head_stride, row_stride, column_stride;
 
-  TREADLE_HOST_DEVICE int64_t offset_of(int sequence, int head, int row, int column) const {
-    return sequence * sequence_stride + head * head_stride + row * row_stride + column * column_stride;
+  TREADLE_HOST_DEVICE int64_t offset_of(int64_t index, int head, int row, int column) const {
+    return index * sequence_stride + head * head_stride + row * row_stride + column * column_stride;
   }
 };
 
-struct Sequences {
-  const int* offsets;  ///< Of 64-bit offsets, the low words. If null, every sequence has `length` tokens.
+/// A vector of int32 or int64.
+struct Integers {
+  const void* data;
   int64_t stride;
+  bool is_wide;
+};
+
+struct Sequences {
+  Integers offsets;        ///< Without them, every sequence has `length` tokens.
+  Integers state_indices;  ///< Without them, a sequence's own number.
+  int64_t states;
   int count, tokens, length;
 };
 
@@ -48,7 +56,8 @@ struct Problem {
 
 struct ForwardProblem : Problem {
   Tokens q, k, v, o, extra_k, extra_v, probe, recalled;
-  States initial_state, final_state;
+  States initial_state, final_state, checkpoints;
+  Divisor checkpoint_interval;
 };
 
 /// How the generic kernel spreads a state of up to `width` columns, a power of two, over a block.

@@ -11,10 +11,30 @@ namespace treadle::kernels::linear {
 template <class T>
 inline constexpr bool kIsPresent = !kIsSame<T, Absent>;
 
+TREADLE_DEVICE int64_t integer_at(const Integers& integers, int position) {
+  const int64_t offset = position * integers.stride;
+  return integers.is_wide ? load_element<int64_t>(integers.data, offset) : load_element<int32_t>(integers.data, offset);
+}
+
 /// Offsets are clamped, so that bad ones lead to no access outside a tensor.
 TREADLE_DEVICE int start_of(const Sequences& sequences, int sequence) {
-  if (!sequences.offsets) return sequence * sequences.length;
-  return min(max(ptx::load_global(sequences.offsets + sequence * sequences.stride), 0), sequences.tokens);
+  if (!sequences.offsets.data) return sequence * sequences.length;
+  return int(min<int64_t>(max<int64_t>(integer_at(sequences.offsets, sequence), 0), sequences.tokens));
+}
+
+/// Where a block's rows of a state lie.
+struct StatePlace {
+  int64_t index;
+  int head, first_row;
+  int rows, columns;  ///< Of the whole state. There are no rows if the index is out of range.
+};
+
+TREADLE_DEVICE StatePlace place_of(const Problem& p, int sequence, int head, int first_row) {
+  const Integers& indices = p.sequences.state_indices;
+  if (!indices.data) return {sequence, head, first_row, p.rows, p.columns};
+  const int64_t index = integer_at(indices, sequence);
+  const bool exists = index >= 0 && index < p.sequences.states;
+  return {exists ? index : 0, head, first_row, exists ? p.rows : 0, p.columns};
 }
 
 struct Span {

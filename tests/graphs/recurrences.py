@@ -104,7 +104,9 @@ def delta(offsets, q, k, v, g, beta, *, initial_state=0, a_log=None, dt_bias=Non
 
 def mamba2(offsets, x, dt, A, B, C, *, D=None, dt_bias=0, z=None, initial_state=0, dO=None, d_final_state=0, **options):
     def step(dt):
-        return softplus(dt + dt_bias) if options.get("dt_softplus", True) else dt + dt_bias
+        free = softplus(dt + dt_bias) if options.get("dt_softplus", True) else dt + dt_bias
+        bounded = np.clip(free.real, options.get("dt_min", -np.inf), options.get("dt_max", np.inf))
+        return np.where(bounded == free.real, free, bounded)
 
     def silu(z):
         return z * sigmoid(z)

@@ -16,7 +16,7 @@ BOTH_PASSES = [*FAMILY, *(f"{op}_bwd" for op in FAMILY)]
 
 
 def with_every_option(op, lengths=LENGTHS, **settings):
-    options = {"given": MAMBA_TENSORS} if op.startswith("mamba2") else GATES
+    options = {"given": MAMBA_TENSORS, "dt_min": 0.02, "dt_max": 0.3} if op.startswith("mamba2") else GATES
     return Problem(op, lengths, **options, **settings)
 
 
@@ -64,6 +64,20 @@ def test_decay_of_any_strength(device, op):
     problem.check(device, ENGINE)
 
 
+@pytest.mark.parametrize("op", ["gdn_bwd", "kda_bwd"])
+def test_small_gradients_of_a_strong_decay_are_not_lost_among_large_terms(device, op):
+    problem = Problem(op, [30], given=())
+    problem.inputs["g"] -= 12
+    problem.check(device, ENGINE)
+
+
+@pytest.mark.devices("cpu", "cuda")
+def test_errors_in_the_gradient_of_the_decay_do_not_grow_along_a_sequence(device):
+    problem = Problem("mamba2_bwd", [5000], sizes=(8, 8))
+    problem.inputs["A"] -= 4
+    problem.check(device, ENGINE)
+
+
 @pytest.mark.parametrize("lengths", [[], [0, 0]])
 @pytest.mark.parametrize("op", ["gdn", "kda_bwd"])
 def test_without_a_token_states_pass_through(device, op, lengths):
@@ -87,10 +101,31 @@ def test_a_decode_step_updates_its_state_in_place_with_no_workspace(device):
     assert g.get_workspace_size() == 0
 
 
+@pytest.mark.parametrize("lengths", [[1] * 4, [70, 3, 0, 20]])
+def test_states_in_a_pool_are_updated_where_their_indices_say(device, rng, lengths):
+    problem = Problem("gdn", lengths, heads=(1, 1, 2), sizes=(128, 128), dtype=BF16, use_qk_l2norm=True)
+    pool = rng.standard_normal((5, 2, 128, 128), F32)
+    indices = np.array([3, -1, 0, 2**32 + 1])
+    problem.inputs["initial_state"] = pool[[3, 0, 0, 0]] * np.reshape(F32.type([1, 0, 1, 0]), (4, 1, 1, 1))
+    expected = problem.run(device, ENGINE)
+
+    problem.inputs |= {"initial_state": pool, "state_indices": indices}
+    g = device.graph()
+    outputs = problem.add_to(g)
+    g.output(outputs["final_state"], in_place_of=problem.tensors["initial_state"])
+    for plan, (o, updated) in g.run_every_plan(*outputs.values()):
+        np.testing.assert_array_equal(updated[[1, 2, 4]], pool[[1, 2, 4]], err_msg=plan)
+        for found, wanted in [
+            (o.astype(F32), expected["o"].astype(F32)),
+            (updated[[3, 0]], expected["final_state"][::2]),
+        ]:
+            np.testing.assert_allclose(found, wanted, atol=2**-6 * np.abs(wanted).max(), err_msg=plan)
+
+
 def test_offsets_beyond_the_tokens_are_clamped(device):
     problem = Problem("gdn", [5, 7])
     expected = problem.run(device)
-    problem.offsets[[0, 2]] = -4, 1000
+    problem.offsets = np.array([-4, 5, 2**32 + 7])
     for name, result in problem.run(device).items():
         np.testing.assert_array_equal(result, expected[name])
 
@@ -101,7 +136,7 @@ def test_offsets_beyond_the_tokens_are_clamped(device):
     [
         ({"k": np.zeros((28, 2, 23), F32)}, r"K .* must have dims \[28, 2, 24\]"),
         ({"v": np.zeros((28, 3, 20), F32)}, "2 heads, which must divide the largest count, 3"),
-        ({"q": np.zeros((28, 48), F32)}, r"must be \[tokens, heads, size\] with CU_SEQLENS"),
+        ({"q": np.zeros((28, 48), F32)}, r"Q .* must be \[batch, tokens, heads, size\]"),
         ({"v": np.zeros((28, 2, 513), F32)}, "head size of 513"),
         ({"g": np.zeros((28, 2), np.int32)}, "G .* has type INT32"),
         ({"initial_state": np.zeros((3, 2, 20, 24), F32)}, r"INITIAL_STATE .* must have dims \[4, 2, 20, 24\]"),

@@ -125,6 +125,36 @@ def plain_rope(x, cos, sin):
     return torch.cat([turned.real, turned.imag], -1)
 
 
+def plain_recurrence(q, k, v, log_decay, strength, state, erases=True):
+    """[batch, tokens, heads, size], with heads that broadcast."""
+    outputs = [v[:, :0]]
+    for t in range(v.shape[1]):
+        state = state * log_decay[:, t, :, None].exp()
+        written = strength[:, t, :, None] * (v[:, t] - erases * (state * k[:, t, :, None]).sum(-1))
+        state = state + written[..., None] * k[:, t, :, None]
+        outputs.append((state * q[:, t, :, None]).sum(-1)[:, None])
+    return torch.cat(outputs, 1), state + 0 * sum(each.sum() for each in (q, k, log_decay, strength))
+
+
+def delta_rule_case(function, *gate_shape):
+    def plain(q, k, v, g, beta, state):
+        unit_q, unit_k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
+        return plain_recurrence(unit_q / 8, unit_k, v, g if gate_shape else g[..., None], beta.sigmoid(), state)
+
+    def inputs(make, n):
+        gate = make.constant(2, n, 2, *gate_shape, scale=0.1).abs().neg().requires_grad_()
+        return make(2, n, 1, 64), make(2, n, 1, 64), make(2, n, 2, 32), gate, make(2, n, 2), make(2, 2, 32, 64)
+
+    options = {"output_final_state": True, "use_qk_l2norm_in_kernel": True, "use_beta_sigmoid_in_kernel": True}
+    return Case(lambda *t: function(*t[:5], initial_state=t[5], **options), plain, inputs)
+
+
+def plain_mamba2(x, dt, a, b, c, d):
+    step = functional.softplus(dt)
+    y, state = plain_recurrence(c, b, x, (a * step)[..., None], step, x.new_zeros(2, 2, 32, 64), erases=False)
+    return y + d[:, None] * x + 0 * state.sum()
+
+
 def channels_last(make, *shape, scale=1):
     return make.constant(*shape, scale=scale).contiguous(memory_format=torch.channels_last).requires_grad_()
 
@@ -209,6 +239,19 @@ CASES = {
         lambda x, w, b: ours.conv2d(x, w, b, stride=(1, 2), padding=1, activation="silu"),
         lambda x, w, b: functional.silu(functional.conv2d(x, w, b, (1, 2), 1)),
         lambda make, n: (channels_last(make, n, 64, 4, 5), channels_last(make, 32, 64, 3, 3, scale=1 / 24), make(32)),
+    ),
+    "gated_delta_net": delta_rule_case(ours.gated_delta_net),
+    "kimi_delta_attention": delta_rule_case(ours.kimi_delta_attention, 64),
+    "mamba2": Case(
+        lambda *t: ours.mamba2(*t[:5], D=t[5])[0],
+        plain_mamba2,
+        lambda make, n: (
+            make(2, n, 2, 32),
+            make(2, n, 2),
+            make.constant(2).abs().neg().requires_grad_(),
+            *(make(2, n, 1, 64) for _ in "BC"),
+            make(2),
+        ),
     ),
     "causal_conv1d": Case(
         lambda x, w, b: ours.causal_conv1d(x, w, b, "silu"),

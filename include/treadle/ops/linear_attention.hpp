@@ -51,6 +51,10 @@ class Gdn_attributes : public Attributes<Gdn_attributes> {
     node_.set_integer("output_final_state", output_final_state);
     return *this;
   }
+  Gdn_attributes& set_state_indices(const TensorPtr& state_indices) {
+    node_.set_input("STATE_INDICES", state_indices);
+    return *this;
+  }
 };
 
 class Gdn_bwd_attributes : public Attributes<Gdn_bwd_attributes> {
@@ -151,6 +155,10 @@ class Kda_attributes : public Attributes<Kda_attributes> {
     node_.set_integer("output_final_state", output_final_state);
     return *this;
   }
+  Kda_attributes& set_state_indices(const TensorPtr& state_indices) {
+    node_.set_input("STATE_INDICES", state_indices);
+    return *this;
+  }
 };
 
 class Kda_bwd_attributes : public Attributes<Kda_bwd_attributes> {
@@ -235,8 +243,20 @@ class Mamba2_attributes : public Attributes<Mamba2_attributes> {
     node_.set_integer("dt_softplus", dt_softplus);
     return *this;
   }
+  Mamba2_attributes& set_dt_min(double dt_min) {
+    node_.set_real("dt_min", dt_min);
+    return *this;
+  }
+  Mamba2_attributes& set_dt_max(double dt_max) {
+    node_.set_real("dt_max", dt_max);
+    return *this;
+  }
   Mamba2_attributes& set_batch_invariant(bool batch_invariant) {
     node_.set_integer("batch_invariant", batch_invariant);
+    return *this;
+  }
+  Mamba2_attributes& set_state_indices(const TensorPtr& state_indices) {
+    node_.set_input("STATE_INDICES", state_indices);
     return *this;
   }
 };
@@ -271,15 +291,23 @@ class Mamba2_bwd_attributes : public Attributes<Mamba2_bwd_attributes> {
     node_.set_integer("dt_softplus", dt_softplus);
     return *this;
   }
+  Mamba2_bwd_attributes& set_dt_min(double dt_min) {
+    node_.set_real("dt_min", dt_min);
+    return *this;
+  }
+  Mamba2_bwd_attributes& set_dt_max(double dt_max) {
+    node_.set_real("dt_max", dt_max);
+    return *this;
+  }
 };
 
 template <class Self>
 class LinearAttentionOperations {
  public:
   /// Gated delta net. Each sequence and head has a state S [V, K]. A token does S *= exp(g), then S += beta (v - S k)
-  /// k^T, and gives o = scale S q. Q, K and V are [tokens, heads, size] with CU_SEQLENS, and else [batch, tokens,
-  /// heads, size]; G and BETA lack the last axis. safe_gate takes -exp(A_LOG) softplus(G + DT_BIAS) for g. Returns O,
-  /// FINAL_STATE, STATE_CHECKPOINTS.
+  /// k^T, and gives o = scale S q. Q, K and V are [batch, tokens, heads, size], or packed by CU_SEQLENS; G and BETA
+  /// lack the last axis. safe_gate takes -exp(A_LOG) softplus(G + DT_BIAS) for g. Returns O, FINAL_STATE,
+  /// STATE_CHECKPOINTS.
   std::array<TensorPtr, 3> gdn(const TensorPtr& q, const TensorPtr& k, const TensorPtr& v, const TensorPtr& g,
                                const TensorPtr& beta, Gdn_attributes attributes) {
     attributes.record().set_input("Q", q);
@@ -348,9 +376,8 @@ class LinearAttentionOperations {
   }
 
   /// Mamba-2. Each sequence and head has a state S [size of X, size of B]. With the step d = softplus(DT + DT_BIAS), a
-  /// token does S = exp(A d) S + d X B^T, and gives (S C + D X) silu(Z). X, Z, B and C are [tokens, heads, size] with
-  /// CU_SEQLENS, and else [batch, tokens, heads, size]; B and C may have fewer heads, and DT lacks the last axis.
-  /// Returns O, FINAL_STATE.
+  /// token does S = exp(A d) S + d X B^T, and gives (S C + D X) silu(Z). X, Z, B and C are [batch, tokens, heads,
+  /// size], or packed by CU_SEQLENS; B and C may have fewer heads, and DT lacks the last axis. Returns O, FINAL_STATE.
   std::array<TensorPtr, 2> mamba2(const TensorPtr& x, const TensorPtr& dt, const TensorPtr& a, const TensorPtr& b,
                                   const TensorPtr& c, Mamba2_attributes attributes) {
     attributes.record().set_input("X", x);

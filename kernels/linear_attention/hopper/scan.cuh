@@ -128,7 +128,7 @@ class Scan {
     const Pass& pass = kIsReversed ? p_.reverse : p_.forward;
     const int first_row = first_row_ + slice * kSlice;
     StateSlice<Config> state;
-    state.template load<First>(p_, pass.first_state, sequence_, head_, first_row);
+    state.template load<First>(pass.first_state, place_of(p_, sequence_, head_, first_row));
 
     for (int position = 0; position < chunks(); ++position) {
       const Chunk chunk = chunk_at(position);
@@ -156,7 +156,7 @@ class Scan {
       if constexpr (Config::kSolves) solved_.release(stage);
       loads_.release(stage);
     }
-    state.template store<Last>(p_, pass.last_state, sequence_, head_, first_row);
+    state.template store<Last>(pass.last_state, place_of(p_, sequence_, head_, first_row));
   }
 
   const Params& p_;

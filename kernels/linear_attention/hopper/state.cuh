@@ -46,12 +46,12 @@ class StateSlice {
   using Operand = RegisterOperand<T, kChunkTokens>;
 
   template <class Element>
-  TREADLE_DEVICE void load(const Problem& p, const States& states, int sequence, int head, int first_row) {
+  TREADLE_DEVICE void load(const States& states, const StatePlace& place) {
     state_ = {};
     if constexpr (kIsPresent<Element>) {
       // Converting each run as it is loaded would wait for it before asking for the next.
       Vec<Element, kRun> runs[State::kRegisters / kRun] = {};
-      for_each_run<Element>(p, states, sequence, head, first_row, [&](int i, void* row, int64_t offset) {
+      for_each_run<Element>(states, place, [&](int i, void* row, int64_t offset) {
         runs[i / kRun] = load_vector<Element, kRun>(row, offset);
       });
       state_ = make_fragment<Config::kColumns>([&](int i) { return convert<float>(runs[i / kRun][i % kRun]); });
@@ -59,9 +59,9 @@ class StateSlice {
   }
 
   template <class Element>
-  TREADLE_DEVICE void store(const Problem& p, const States& states, int sequence, int head, int first_row) const {
+  TREADLE_DEVICE void store(const States& states, const StatePlace& place) const {
     if constexpr (kIsPresent<Element>) {
-      for_each_run<Element>(p, states, sequence, head, first_row, [&](int i, void* row, int64_t offset) {
+      for_each_run<Element>(states, place, [&](int i, void* row, int64_t offset) {
         store_vector(row, offset, cast<Element>(make_vec<kRun>([&](int j) { return state_[i + j]; })));
       });
     }
@@ -79,9 +79,11 @@ class StateSlice {
     if constexpr (Config::kErases) wgmma::issue(written, rounded, chunk.tile_for(Factor::kRecall), false);
     wgmma::issue(o, rounded, chunk.tile_for(Factor::kRead), false);
     wgmma::commit();
-    decay(chunk);
     wgmma::wait<0>(rounded, written, o);
-    solve(chunk, written, [&] { o = chunk.weighted(o, Factor::kRead); });
+    solve(chunk, written, [&] {
+      decay(chunk);
+      o = chunk.weighted(o, Factor::kRead);
+    });
 
     Operand plain = to_operand<T>(written), weighted = to_operand<T>(chunk.weighted(written, Factor::kWrite));
     wgmma::fence(o, state_, plain, weighted);
@@ -147,14 +149,13 @@ class StateSlice {
 
   /// Calls `move(register, pointer, offset)` for each run of kRun elements that exists.
   template <class Element, class Move>
-  static TREADLE_DEVICE void for_each_run(const Problem& p, const States& states, int sequence, int head, int first_row,
-                                          Move move) {
+  static TREADLE_DEVICE void for_each_run(const States& states, const StatePlace& place, Move move) {
     const int64_t stride = kRun == 1 ? states.column_stride : 1;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int row = first_row + own_row(half);
-      void* start = byte_of<Element>(states.data, states.offset_of(sequence, head, row, State::column(0)));
-      const int columns = row < p.rows ? p.columns : 0;  // A multiple of 8, so all lanes have the same runs.
+      const int row = place.first_row + own_row(half);
+      void* start = byte_of<Element>(states.data, states.offset_of(place.index, place.head, row, State::column(0)));
+      const int columns = row < place.rows ? place.columns : 0;  // A multiple of 8, so all lanes have the same runs.
 #pragma unroll
       for (int i = 0; i < State::kRegisters; i += kRun) {
         if (State::row_half(i) == half && i / 4 * 8 < columns) move(i, start, State::column_offset(i) * stride);

@@ -25,12 +25,13 @@ def gdn(
     allow_neg_eigval: bool = False,
     safe_gate: bool = False,
     checkpoint_every_n_tokens: int = 0,
+    state_indices: tensor | None = None,
     compute_data_type: core.data_type = core.data_type.FLOAT,
     name: str = "",
 ) -> list[tensor]:
     """Gated delta net. Each sequence and head has a state S [V, K]. A token does S *= exp(g), then S += beta (v - S k)
-    k^T, and gives o = scale S q. Q, K and V are [tokens, heads, size] with CU_SEQLENS, and else [batch, tokens,
-    heads, size]; G and BETA lack the last axis. safe_gate takes -exp(A_LOG) softplus(G + DT_BIAS) for g.
+    k^T, and gives o = scale S q. Q, K and V are [batch, tokens, heads, size], or packed by CU_SEQLENS; G and BETA
+    lack the last axis. safe_gate takes -exp(A_LOG) softplus(G + DT_BIAS) for g.
 
     Returns O, FINAL_STATE (or None), STATE_CHECKPOINTS (or None).
     """
@@ -52,6 +53,7 @@ def gdn(
     node.flag("allow_neg_eigval", allow_neg_eigval)
     node.flag("safe_gate", safe_gate)
     node.integer("checkpoint_every_n_tokens", checkpoint_every_n_tokens)
+    node.tensor("STATE_INDICES", state_indices)
     return self._add_node(node, [("O", 0), ("FINAL_STATE", 1), ("STATE_CHECKPOINTS", 2)])
 
 
@@ -133,6 +135,7 @@ def kda(
     allow_neg_eigval: bool = False,
     safe_gate: bool = False,
     checkpoint_every_n_tokens: int = 0,
+    state_indices: tensor | None = None,
     gate_lower_bound: float | None = None,
     compute_data_type: core.data_type = core.data_type.FLOAT,
     name: str = "",
@@ -160,6 +163,7 @@ def kda(
     node.flag("allow_neg_eigval", allow_neg_eigval)
     node.flag("safe_gate", safe_gate)
     node.integer("checkpoint_every_n_tokens", checkpoint_every_n_tokens)
+    node.tensor("STATE_INDICES", state_indices)
     node.real("gate_lower_bound", gate_lower_bound)
     return self._add_node(node, [("O", 0), ("FINAL_STATE", 1), ("STATE_CHECKPOINTS", 2)])
 
@@ -239,14 +243,16 @@ def mamba2(
     initial_state: tensor | None = None,
     output_final_state: bool = False,
     dt_softplus: bool = True,
+    dt_min: float | None = None,
+    dt_max: float | None = None,
     batch_invariant: bool = False,
+    state_indices: tensor | None = None,
     compute_data_type: core.data_type = core.data_type.FLOAT,
     name: str = "",
 ) -> list[tensor]:
     """Mamba-2. Each sequence and head has a state S [size of X, size of B]. With the step d = softplus(DT + DT_BIAS),
-    a token does S = exp(A d) S + d X B^T, and gives (S C + D X) silu(Z). X, Z, B and C are [tokens, heads, size]
-    with CU_SEQLENS, and else [batch, tokens, heads, size]; B and C may have fewer heads, and DT lacks the last
-    axis.
+    a token does S = exp(A d) S + d X B^T, and gives (S C + D X) silu(Z). X, Z, B and C are [batch, tokens, heads,
+    size], or packed by CU_SEQLENS; B and C may have fewer heads, and DT lacks the last axis.
 
     Returns O, FINAL_STATE (or None).
     """
@@ -263,7 +269,10 @@ def mamba2(
     node.tensor("INITIAL_STATE", initial_state)
     node.flag("output_final_state", output_final_state)
     node.flag("dt_softplus", dt_softplus)
+    node.real("dt_min", dt_min)
+    node.real("dt_max", dt_max)
     node.flag("batch_invariant", batch_invariant)
+    node.tensor("STATE_INDICES", state_indices)
     return self._add_node(node, [("O", 0), ("FINAL_STATE", 1)])
 
 
@@ -282,6 +291,8 @@ def mamba2_bwd(
     initial_state: tensor | None = None,
     d_final_state: tensor | None = None,
     dt_softplus: bool = True,
+    dt_min: float | None = None,
+    dt_max: float | None = None,
     compute_data_type: core.data_type = core.data_type.FLOAT,
     name: str = "",
 ) -> list[tensor]:
@@ -303,6 +314,8 @@ def mamba2_bwd(
     node.tensor("INITIAL_STATE", initial_state)
     node.tensor("D_FINAL_STATE", d_final_state)
     node.flag("dt_softplus", dt_softplus)
+    node.real("dt_min", dt_min)
+    node.real("dt_max", dt_max)
     return self._add_node(
         node,
         [

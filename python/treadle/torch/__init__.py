@@ -6,6 +6,7 @@ from .dense import fp8_linear, gated_mlp, linear
 from .experts import grouped_mm, moe_grouped_matmul, moe_mlp
 from .explain import graphs_of
 from .flex import flex_attention
+from .linear_attention import gated_delta_net, kimi_delta_attention, mamba2
 from .masked_attention import block_map_of_intervals, block_map_of_lists, block_sparse_attention, hstu_attention
 from .norms import layer_norm, rms_norm
 from .rotary import rope
@@ -20,12 +21,15 @@ __all__ = [
     "conv3d",
     "flex_attention",
     "fp8_linear",
+    "gated_delta_net",
     "gated_mlp",
     "graphs_of",
     "grouped_mm",
     "hstu_attention",
+    "kimi_delta_attention",
     "layer_norm",
     "linear",
+    "mamba2",
     "merge_attention",
     "moe_grouped_matmul",
     "moe_mlp",

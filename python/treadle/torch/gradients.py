@@ -27,6 +27,7 @@ class Gradients(GraphOp):
         added: An argument that is added to the result last. It takes `gradient` as it is, and is not kept.
         fold: Makes the second result differentiable too. From (its gradient, `gradient`, *saved) it gives the
             (gradient, *saved) that have the effect of both. The first of the saved must be the first result.
+        second: Does that another way: the op takes the second result's gradient, or None, under this name.
     """
 
     def __init__(
@@ -39,18 +40,20 @@ class Gradients(GraphOp):
         like: Callable[[Tensor], Tensor] = contiguous_like,
         added: str | None = None,
         fold: Callable[..., Sequence[Tensor]] | None = None,
+        second: str | None = None,
     ) -> None:
         saves = saves or {}
         parameters = inspect.signature(forward.allocate).parameters
         names = list(parameters)
         self._saved_results, self._fold = list(saves.values()), fold
+        self._takes_second = second is not None
         self._positions = [names.index(name) for name in of]
         self._added = names.index(added) if added else None
         # Every op has its tensors ahead of its other arguments.
         self._tensor_count = sum(each.annotation in (Tensor, Tensor | None) for each in parameters.values())
 
         def allocate(gradient: Tensor, *rest: Any) -> Any:
-            *arguments, wanted = rest[len(saves) :]
+            *arguments, wanted = rest[len(saves) + self._takes_second :]
             pairs = zip(self._positions, wanted, strict=True)
             return tuple(like(arguments[at]) if is_wanted else gradient.new_empty(0) for at, is_wanted in pairs)
 
@@ -58,7 +61,9 @@ class Gradients(GraphOp):
             triples = zip(of, graph.results, operands[-1], strict=True)
             declare(graph, {name: result for name, result, is_wanted in triples if is_wanted})
 
-        types = dict.fromkeys(("gradient", *saves), Tensor) | {n: p.annotation for n, p in parameters.items()}
+        types: dict[str, Any] = dict.fromkeys(("gradient", *saves), Tensor)
+        types |= {second: Tensor | None} if second else {}
+        types |= {name: parameter.annotation for name, parameter in parameters.items()}
         annotate(allocate, types | {"wanted": list[bool]}, len(of))
         super().__init__(f"{forward.name}_backward", allocate, declare_wanted)
         forward.differentiate(self._save, self._backward)
@@ -69,9 +74,11 @@ class Gradients(GraphOp):
         if self._added is not None:
             tensors[self._added] = None
         ctx.save_for_backward(*[results[index] for index in self._saved_results], *tensors)
-        ctx.mark_non_differentiable(*results[2 if self._fold else 1 :])
+        ctx.mark_non_differentiable(*results[2 if self._fold or self._takes_second else 1 :])
         ctx.set_materialize_grads(False)  # Or autograd fills a gradient for each saved result with zeros.
         ctx.settings = arguments[self._tensor_count :]
+        if self._takes_second:
+            ctx.first_shape, ctx.first_dtype = results[0].shape, results[0].dtype
 
     def _backward(self, ctx: Any, gradient: Tensor | None, *others: Tensor | None) -> tuple[Tensor | None, ...]:
         needed, saved, count = ctx.needs_input_grad, ctx.saved_tensors, len(self._saved_results)
@@ -79,6 +86,10 @@ class Gradients(GraphOp):
         if self._fold and others[0] is not None:
             gradient = saved[0].new_zeros(()).expand_as(saved[0]) if gradient is None else gradient
             gradient, *results = self._fold(others[0], gradient, *results)
+        if self._takes_second:
+            results = [*results, others[0]]
+            if gradient is None and others[0] is not None:
+                gradient = others[0].new_zeros((), dtype=ctx.first_dtype).expand(ctx.first_shape)
         if gradient is None:
             return tuple(found)
         wanted = [needed[position] for position in self._positions]

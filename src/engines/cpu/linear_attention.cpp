@@ -21,18 +21,24 @@ class Recurrent {
 
   void run_sequence(int64_t sequence, int64_t head) {
     head_ = head;
-    const auto row_of = [&](const View& states, int64_t row) {
-      return sequence * states.strides[0] + head * states.strides[1] + row * states.strides[2];
+    const auto& indices = anchor_.state_indices;
+    const int64_t index = indices ? integer_at(*indices, addresses_, sequence) : sequence;
+    const auto has_it = [&](const std::optional<View>& states) {
+      return states && index >= 0 && index < states->dims[0];
     };
     for (int64_t row = 0; row < anchor_.rows; ++row) {
       state_[row].setZero();
-      if (const auto& states = anchor_.initial_state) read(*states, row_of(*states, row), state_[row]);
+      if (const auto& states = anchor_.initial_state; has_it(states))
+        read(*states, row_of(*states, index, row), state_[row]);
     }
     const int64_t start = start_of(sequence), length = start_of(sequence + 1) - start;
-    for (int64_t i = 0; i < length; ++i) take_token(start + (anchor_.is_reversed ? length - 1 - i : i));
-    if (const auto& states = anchor_.final_state) {
-      for (int64_t row = 0; row < anchor_.rows; ++row) write(*states, row_of(*states, row), state_[row]);
+    for (int64_t i = 0; i < length; ++i) {
+      const int64_t token = start + (anchor_.is_reversed ? length - 1 - i : i);
+      if (!anchor_.is_reversed) keep_checkpoint(token);
+      take_token(token);
+      if (anchor_.is_reversed) keep_checkpoint(token);
     }
+    if (has_it(anchor_.final_state)) store_state(*anchor_.final_state, index);
   }
 
   void clear_unused_tokens() {
@@ -60,10 +66,13 @@ class Recurrent {
     for (int64_t row = 0; row < anchor_.rows; ++row) {
       Vector& state = state_[row];
       if (!anchor_.is_reversed) decay(row);
+      const auto read_out = [&] { o_[row] = (state * q_).sum() * static_cast<Real>(anchor_.scale); };
+      if (anchor_.probe) recalled_[row] = (state * probe_).sum();
+      if (anchor_.o && anchor_.reads_first) read_out();
       if (anchor_.extra_k) state += extra_v_[row] * extra_k_;
-      if (anchor_.erases || anchor_.recalled) recalled_[row] = (state * (anchor_.probe ? probe_ : k_)).sum();
+      if (!anchor_.probe && (anchor_.erases || anchor_.recalled)) recalled_[row] = (state * k_).sum();
       if (anchor_.erases || anchor_.v) state += strength_[0] * (v_[row] - (anchor_.erases ? recalled_[row] : 0)) * k_;
-      if (anchor_.o) o_[row] = (state * q_).sum() * static_cast<Real>(anchor_.scale);
+      if (anchor_.o && !anchor_.reads_first) read_out();
       if (anchor_.is_reversed) decay(row);
     }
     store_results(token);
@@ -75,6 +84,19 @@ class Recurrent {
     } else {
       state_[row] *= decay_;
     }
+  }
+
+  int64_t row_of(const View& states, int64_t index, int64_t row) const {
+    return index * states.strides[0] + head_ * states.strides[1] + row * states.strides[2];
+  }
+
+  void store_state(const View& states, int64_t index) {
+    for (int64_t row = 0; row < anchor_.rows; ++row) write(states, row_of(states, index, row), state_[row]);
+  }
+
+  void keep_checkpoint(int64_t token) {
+    const int64_t interval = anchor_.checkpoint_interval;
+    if (anchor_.checkpoints && token % interval == 0) store_state(*anchor_.checkpoints, token / interval);
   }
 
   int64_t offset_of(const View& view, int64_t token) const {

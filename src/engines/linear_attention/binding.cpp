@@ -9,6 +9,12 @@ int run_alignment(const View& states, int run) {
   return static_cast<int>(std::min<int64_t>(bytes_of(states.dtype, run), 16));
 }
 
+void fill(Binder& binder, device::Integers& member, const std::optional<View>& view) {
+  if (!view) return;
+  member = {.stride = view->strides[0], .is_wide = view->dtype == Dtype::kInt64};
+  binder.point(member.data, view->address(), element_alignment(view->dtype));
+}
+
 }  // namespace
 
 void fill(Binder& binder, device::Tokens& member, const std::optional<View>& view, int64_t state_heads, int alignment) {
@@ -38,10 +44,9 @@ void fill(Binder& binder, device::Problem& member, const Recurrence& recurrence)
   member.sequences = {.count = static_cast<int>(count),
                       .tokens = static_cast<int>(tokens),
                       .length = static_cast<int>(tokens / std::max<int64_t>(count, 1))};
-  if (offsets) {
-    member.sequences.stride = offsets->strides[0] * bits_of(offsets->dtype) / 32;
-    binder.point(member.sequences.offsets, offsets->address(), sizeof(int));
-  }
+  fill(binder, member.sequences.offsets, offsets);
+  fill(binder, member.sequences.state_indices, recurrence.state_indices);
+  if (recurrence.initial_state) member.sequences.states = recurrence.initial_state->dims[0];
   const int64_t heads = recurrence.heads;
   member.heads = static_cast<int>(heads);
   member.rows = static_cast<int>(recurrence.rows);

@@ -34,13 +34,16 @@ int shared_bytes(const LinearAttention& anchor) {
 
 KernelCall call_of(const LinearAttention& anchor) {
   constexpr int kVector = GenericShape::kVector;
-  const bool is_aligned =
-      has_aligned_runs(anchor.initial_state, kVector) && has_aligned_runs(anchor.final_state, kVector);
+  const bool is_aligned = has_aligned_runs(anchor.initial_state, kVector) &&
+                          has_aligned_runs(anchor.final_state, kVector) &&
+                          has_aligned_runs(anchor.checkpoints, kVector);
   device::ForwardProblem params{};
   Binder binder(params);
   fill(binder, params, anchor);
   fill(binder, params.initial_state, anchor.initial_state, is_aligned ? kVector : 1);
   fill(binder, params.final_state, anchor.final_state, is_aligned ? kVector : 1);
+  fill(binder, params.checkpoints, anchor.checkpoints, is_aligned ? kVector : 1);
+  params.checkpoint_interval = kernels::Divisor::of(static_cast<int>(anchor.checkpoint_interval));
   fill(binder, params.q, anchor.q, anchor.heads);
   fill(binder, params.k, anchor.k, anchor.heads);
   fill(binder, params.v, anchor.v, anchor.heads);
@@ -66,7 +69,8 @@ KernelCall call_of(const LinearAttention& anchor) {
   config.type("Probe", element_of(anchor.probe)).type("Recalled", element_of(anchor.recalled));
   config.constant("kWidth", shape_of(anchor).width).constant("kStatesAreAligned", is_aligned);
   config.constant("kErases", anchor.erases).constant("kNormalizes", anchor.normalizes);
-  config.constant("kIsReversed", anchor.is_reversed);
+  config.constant("kIsReversed", anchor.is_reversed).constant("kReadsFirst", anchor.reads_first);
+  config.constant("kHasCheckpoints", anchor.checkpoints.has_value());
   return {kernel_source("generic_linear_attention", "linear_attention/generic.cuh", config.str(),
                         "linear::Generic<Config>"),
           {.blocks = std::max<int64_t>(blocks_of(anchor), 1),  // With no sequences, there may be tokens to clear.

@@ -13,7 +13,7 @@ std::vector<BufferId> buffers(std::initializer_list<std::optional<View>> views, 
 }
 
 std::vector<BufferId> inputs_of(const Recurrence& r) {
-  return buffers({r.sequences.offsets, r.q, r.k, r.v, r.log_decay, r.strength, r.initial_state});
+  return buffers({r.sequences.offsets, r.q, r.k, r.v, r.log_decay, r.strength, r.initial_state, r.state_indices});
 }
 
 std::string sizes_of(const Recurrence& r) {
@@ -28,7 +28,7 @@ std::string LinearAttention::describe() const {
 
 std::vector<BufferId> LinearAttention::reads() const { return buffers({extra_k, extra_v, probe}, inputs_of(*this)); }
 
-std::vector<BufferId> LinearAttention::writes() const { return buffers({o, final_state, recalled}); }
+std::vector<BufferId> LinearAttention::writes() const { return buffers({o, final_state, recalled, checkpoints}); }
 
 std::string LinearAttentionBackward::describe() const { return "linear attention backward of " + sizes_of(*this); }
 

@@ -27,6 +27,8 @@ struct Recurrence {
   std::optional<View> log_decay;  ///< One feature, or one for each column.
   std::optional<View> strength;   ///< One feature.
   std::optional<View> initial_state;
+  /// Of each sequence, int32 or int64. With one that is out of range, the state starts from zero and is not stored.
+  std::optional<View> state_indices;
   double scale = 1;
   bool erases = false;
   bool normalizes = false;          ///< q and k are scaled to unit length first.
@@ -45,12 +47,17 @@ struct LinearAttention : Anchor, Recurrence {
   bool is_reversed = false;
   /// log_decay has a feature for each row.
   bool decays_rows = false;
-  /// S += extra_v extra_k^T, before anything is recalled.
+  /// S += extra_v extra_k^T, before the write.
   std::optional<View> extra_k, extra_v;
-  /// S k before the write, or S probe if there is one. It has the real type.
+  /// S k just before the write, or S probe before the token adds anything. It has the real type.
   std::optional<View> recalled, probe;
+  /// q too reads S before the token adds anything.
+  bool reads_first = false;
+  /// [tokens / interval, heads, rows, columns] of the real type: S between every interval-th token and the one before.
+  std::optional<View> checkpoints;
+  int64_t checkpoint_interval = 1;
 
-  bool serves_gradients() const { return is_reversed || decays_rows || extra_k || recalled; }
+  bool serves_gradients() const { return is_reversed || reads_first || recalled; }
 
   std::string describe() const override;
   std::vector<BufferId> reads() const override;

@@ -126,7 +126,9 @@ OpDef forward_op(OpDef op, std::initializer_list<std::pair<AttributeDef, std::st
   op = delta_op(std::move(op), own);
   op.attributes.insert(op.attributes.end(),
                        {attribute<bool>("output_final_state"), attribute<int64_t>("checkpoint_every_n_tokens")});
-  op.spellings.cpp_setters.emplace_back("set_output_final_state(output_final_state)");
+  op.inputs.push_back(input("STATE_INDICES").optional());
+  auto& setters = op.spellings.cpp_setters;
+  setters.insert(setters.end(), {"set_output_final_state(output_final_state)", "set_state_indices(STATE_INDICES)"});
   op.outputs = {"O", output("FINAL_STATE").when(wants_final_state), output("STATE_CHECKPOINTS").when(has_checkpoints)};
   op.decompose = lower_forward;
   return op;
@@ -162,7 +164,7 @@ namespace treadle {
 #define TREADLE_FORWARD_PARAMETERS                                                                 \
   "q, k, v, g, beta, cu_seqlens=None, initial_state=None, a_log=None, dt_bias=None, scale=None, "  \
   "output_final_state=False, use_qk_l2norm=False, batch_invariant=False, use_beta_sigmoid=False, " \
-  "allow_neg_eigval=False, safe_gate=False, checkpoint_every_n_tokens=0, "
+  "allow_neg_eigval=False, safe_gate=False, checkpoint_every_n_tokens=0, state_indices=None, "
 #define TREADLE_BACKWARD_PARAMETERS                                                                           \
   "q, k, v, g, beta, dO, cu_seqlens=None, initial_state=None, d_final_state=None, a_log=None, dt_bias=None, " \
   "scale=None, use_qk_l2norm=False, batch_invariant=False, use_beta_sigmoid=False, allow_neg_eigval=False, "  \
@@ -172,10 +174,8 @@ extern const OpDef kGatedDeltaNet = linear::forward_op(
     {.name = "gdn",
      .summary =
          "Gated delta net. Each sequence and head has a state S [V, K]. A token does S *= exp(g), then S += beta (v - "
-         "S "
-         "k) k^T, and gives o = scale S q. Q, K and V are [tokens, heads, size] with CU_SEQLENS, and else [batch, "
-         "tokens, heads, size]; G and BETA lack the last axis. safe_gate takes -exp(A_LOG) softplus(G + DT_BIAS) for "
-         "g.",
+         "S k) k^T, and gives o = scale S q. Q, K and V are [batch, tokens, heads, size], or packed by CU_SEQLENS; G "
+         "and BETA lack the last axis. safe_gate takes -exp(A_LOG) softplus(G + DT_BIAS) for g.",
      .spellings = {.python = {"gdn(" TREADLE_FORWARD_PARAMETERS "compute_data_type=FLOAT, name)"},
                    .cpp_class = "Gdn_attributes",
                    .cpp_calls = {"gdn(Q, K, V, G, BETA)"}}},

@@ -1,5 +1,7 @@
 // The gradients of linear attention. Where no engine finds them all at once, they are recurrences of the same kind over
-// the state S and its gradient D, so that no state is kept but the first and the last.
+// the state S and its gradient D, so that few states are kept.
+#include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "graph/ops/linear_attention/layer.h"
@@ -9,6 +11,8 @@ namespace treadle::linear {
 namespace {
 
 constexpr AxisSet kFeatures = axis_bit(2);
+/// With larger heads it grows, so that checkpoints take about as much memory as the other intermediates.
+constexpr int64_t kLeastCheckpointInterval = 8;
 
 Value inverse_length(Value x) { return rsqrt(sum(x * x, kFeatures) + kernels::linear::kLengthEpsilon); }
 
@@ -28,6 +32,7 @@ LinearAttention transposed(const LinearAttention& scan) {
   result.log_decay = scan.log_decay;
   result.decays_rows = !scan.has_one_decay();
   result.is_reversed = scan.is_reversed;
+  result.reads_first = true;
   result.extra_k = scan.extra_v;
   result.extra_v = scan.extra_k;
   if (scan.initial_state) result.initial_state = scan.initial_state->permute({0, 1, 3, 2});
@@ -95,42 +100,50 @@ Gradients Layer::gradients_by_recurrences(const Operands& x, Value d_o) {
 
   // q and k need products with the transposes of S and D. Both can now be rebuilt without recalling anything.
   LinearAttention of_state = transposed(forward), of_gradient = transposed(backward);
-  of_state.k = of_gradient.k = written;
+  const int64_t interval = std::max<int64_t>(std::min(key_size, value_size) / 4, kLeastCheckpointInterval);
+  for (LinearAttention* scan : {&of_state, &of_gradient}) {
+    scan->k = written;
+    scan->checkpoints = allocate(real_, {ceil_div(sequences_.tokens, interval), heads, key_size, value_size});
+    scan->checkpoint_interval = interval;
+  }
   of_state.v = forward.k;
   of_state.q = backward.extra_v;
   of_state.o = allocate_tokens(real_, key_size);
+  of_gradient.probe = written;
   Value as_reader = builder_.constant(0, real_);
   if (x.erases) {
-    of_gradient.probe = written;
     of_gradient.v = forward.k;
     of_state.probe = of_gradient.k = builder_.stored(-d.v);
     as_reader = recall(of_state);
   } else {
     builder_.run(std::make_shared<LinearAttention>(of_state));
   }
-  const Value as_writer = recall(of_gradient);
-  const Value d_q = builder_.load(*of_state.o);
+  // These leave out what a token reads of its own write. That does not decay, and would drown what does.
+  const Value as_writer = recall(of_gradient), of_query = builder_.load(*of_state.o);
+  const Value own = sum(builder_.load(written) * d_o, kFeatures);
 
-  Value changes = for_every_head(k) * (as_writer - as_reader) - for_every_head(q) * d_q;
-  Value first = d.initial_state ? sum(d.initial_state * op_.in("INITIAL_STATE"), axis_bit(2)) : Value{};
-  if (forward.has_one_decay()) {
-    changes = sum(changes, kFeatures);
-    if (first) first = sum(first, axis_bit(3));
-  }
-  d.log_decay = decay_gradient(changes, first);
+  const auto per_decay = [&](Value value, int axis) {
+    return forward.has_one_decay() ? sum(value, axis_bit(axis)) : value;
+  };
+  const Value changes = per_decay(for_every_head(k) * (as_writer - as_reader) - for_every_head(q) * of_query, 2);
+  const Value products = builder_.load(*of_state.checkpoints) * builder_.load(*of_gradient.checkpoints);
+  const Value first =
+      d.initial_state ? per_decay(sum(d.initial_state * op_.in("INITIAL_STATE"), axis_bit(2)), 3) : Value{};
+  d.log_decay = decay_gradient(changes, first, per_decay(sum(products, axis_bit(3)), 2), interval);
 
   const auto finished = [&](Value gradient, Value raw) {
     gradient = sum_of_sharers(gradient, raw);
-    return x.normalizes ? masked(through_normalization(gradient, cast(raw, real_))) : gradient;
+    return masked(x.normalizes ? through_normalization(gradient, cast(raw, real_)) : gradient);
   };
-  d.q = finished(d_q * scale, x.q);
-  d.k = finished(as_writer + as_reader, x.k);
+  d.q = finished((of_query + own * for_every_head(k)) * scale, x.q);
+  d.k = finished(as_writer + own * for_every_head(q) + as_reader, x.k);
   return d;
 }
 
 /// The gradient of a token's log decay is the inner product of S and D as the token finds them. So it is a running sum
-/// of what the tokens before it have changed in that, which a state with one column keeps.
-Value Layer::decay_gradient(Value changes, Value first) {
+/// of what the tokens before it have changed in that, which a state with one column keeps. Rounding errors would add up
+/// along a sequence, so the sum starts again from the product itself wherever there are checkpoints.
+Value Layer::decay_gradient(Value changes, Value first, Value at_checkpoints, int64_t interval) {
   LinearAttention sums;
   sums.sequences = sequences_;
   sums.heads = heads;
@@ -138,6 +151,13 @@ Value Layer::decay_gradient(Value changes, Value first) {
   sums.real = real_;
   sums.k = builder_.stored(broadcast(builder_.constant(1, real_), {1})).broadcast_to({sequences_.tokens, 1, 1});
   sums.v = builder_.stored(changes);
+  const auto along = [&](int axis) { return builder_.coordinate(changes.dims(), axis); };
+  const Value step = builder_.integer_parameter(interval, Dtype::kInt32);
+  const Value restarts = equal(along(0) % step, 0);
+  const Value exact = gather(at_checkpoints, {along(0) / step, along(1), along(2)});
+  sums.log_decay = builder_.stored(select(restarts, op_.number(-INFINITY), 0));
+  sums.extra_k = sums.k;
+  sums.extra_v = builder_.stored(select(restarts, exact, 0));
   if (first) sums.initial_state = builder_.stored(first).permute({0, 1, 3, 2});
   return recall(sums);
 }

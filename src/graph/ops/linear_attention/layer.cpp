@@ -67,6 +67,7 @@ Value Layer::attend(const Operands& x, Dtype dtype) {
   static_cast<Recurrence&>(*anchor) = recurrence(x);
   anchor->o = allocate_tokens(dtype, value_size);
   if (op_.has("FINAL_STATE")) anchor->final_state = op_.destination("FINAL_STATE");
+  if (op_.has("STATE_INDICES")) anchor->state_indices = op_.view("STATE_INDICES");
   builder_.run(anchor);
   return builder_.load(*anchor->o);
 }

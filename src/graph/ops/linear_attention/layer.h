@@ -12,7 +12,8 @@ struct Roles {
   const char *q, *k, *v;
 };
 
-/// An op's tensors start with one axis of tokens if it has CU_SEQLENS, and else with a batch axis before that.
+/// An op's tensors start with the axes of a batch and of its tokens. With CU_SEQLENS, which counts the tokens of the
+/// whole batch, the first may be missing.
 struct Sizes {
   Dims token_dims;
   int64_t sequences, heads, key_size, value_size;
@@ -75,7 +76,7 @@ class Layer : public Sizes {
   Recurrence recurrence(const Operands& x);
   Gradients fused_gradients(const Operands& x, Value d_o);
   Gradients gradients_by_recurrences(const Operands& x, Value d_o);
-  Value decay_gradient(Value changes, Value first);
+  Value decay_gradient(Value changes, Value first, Value at_checkpoints, int64_t interval);
 
   std::optional<View> state(std::string_view port);
   View allocate(Dtype dtype, const Dims& dims) { return builder_.allocate(dtype, dims, row_major_strides(dims)); }
