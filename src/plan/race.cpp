@@ -29,6 +29,7 @@ class SavedInputs {
       const bool is_ragged = source.graph.tensors[source.slots[slot].tensor].ragged_offset.has_value();
       return !is_ragged ? source.slots[slot].bytes : buffers.bytes != nullptr ? buffers.bytes[slot] : -1;
     };
+    // Of an unknown extent, only the first byte is sure.
     const auto holds_start_of = [&](size_t slot, size_t other) {
       const auto distance =
           reinterpret_cast<uintptr_t>(buffers.slots[other]) - reinterpret_cast<uintptr_t>(buffers.slots[slot]);
