@@ -244,6 +244,19 @@ def layer_norm_backward(g, width):
     return g.layernorm_backward(g.tensor([16384, width]), g.tensor([16384, width]), g.tensor([1, width]), *statistics)
 
 
+@case(fp32=(types.FLOAT,), tf32=(types.FLOAT, True), fp16=(types.HALF,))
+def gemm_ladder(g, dtype, rounds=False):
+    g.select_engines(["ladder"]).select_numeric_notes([treadle.numerical_note.DOWN_CONVERT_INPUTS] * rounds)
+    return [g.matmul(*(g.tensor([1, 4096, 4096], data_type=dtype) for _ in range(2))).set_data_type(types.FLOAT)]
+
+
+@case(fp32=())
+def sum_ladder(g):
+    total = g.reduction(g.tensor([1, 1, 1 << 28], data_type=types.FLOAT), mode=treadle.reduction_mode.ADD)
+    g.select_engines(["ladder"])
+    return [total.set_dim([1, 1, 1]).set_data_type(types.FLOAT)]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("graph", choices=GRAPHS)

@@ -212,6 +212,18 @@ typedef enum treadle_report_kind {
   TREADLE_REPORT_CACHE        /* The kernel cache, and how many kernels this process compiled. */
 } treadle_report_kind;
 
+/* ---- Direct calls: see docs/direct.md ---- */
+
+typedef struct treadle_device_info {
+  int32_t device;
+  char name[256];
+  int32_t architecture; /* Compute capability times ten. */
+  int32_t sm_count;
+  int64_t shared_bytes_per_block;
+  int64_t l2_bytes;
+  int64_t memory_bytes;
+} treadle_device_info;
+
 /* clang-format off */
 /* F(name, parameters) for each function. Each is called treadle_<name> and returns a treadle_status. */
 #define TREADLE_FUNCTIONS(F) \
@@ -229,6 +241,24 @@ typedef enum treadle_report_kind {
   F(free, (treadle_context context, void* address)) \
   F(copy, (treadle_context context, void* to, const void* from, size_t bytes)) \
   F(synchronize, (treadle_context context)) \
+  /* Every GPU. Finding none is no failure. */ \
+  F(query_devices, (const treadle_device_info** devices, size_t* count)) \
+  /* c[m, n] = alpha * a[m, k] * b[k, n] + beta * c, all row-major. A null `algorithm` is the fastest plan. */ \
+  F(sgemm, (treadle_context context, int64_t m, int64_t n, int64_t k, float alpha, const float* a, int64_t lda, \
+            const float* b, int64_t ldb, float beta, float* c, int64_t ldc, const char* algorithm)) \
+  /* The same, but a and b may be rounded to TF32. */ \
+  F(tf32_gemm, (treadle_context context, int64_t m, int64_t n, int64_t k, float alpha, const float* a, int64_t lda, \
+                const float* b, int64_t ldb, float beta, float* c, int64_t ldc, const char* algorithm)) \
+  /* The same, with a and b in fp16. */ \
+  F(hgemm, (treadle_context context, int64_t m, int64_t n, int64_t k, float alpha, const void* a, int64_t lda, \
+            const void* b, int64_t ldb, float beta, float* c, int64_t ldc, const char* algorithm)) \
+  /* y[m] = alpha * a[m, n] * x[n] + beta * y. */ \
+  F(gemv, (treadle_context context, int64_t m, int64_t n, float alpha, const float* a, int64_t lda, const float* x, \
+           float beta, float* y, const char* algorithm)) \
+  /* `sum` is on the device, as x is. */ \
+  F(reduce_sum, (treadle_context context, int64_t n, const float* x, float* sum, const char* algorithm)) \
+  /* Those that one of these five, such as "sgemm", has on a device, from the simplest up. */ \
+  F(algorithms, (int32_t device, const char* call, const char* const** names, size_t* count)) \
   /* Checks a node's attributes. Sets bit i of `outputs` if such a node yields output i of its op. */ \
   F(node_outputs, (const treadle_node* node, uint64_t* outputs)) \
   /* Validates a description and infers what it leaves unset. */ \

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "treadle/basic_graph.hpp"
+#include "treadle/direct.hpp"
 #include "treadle/ops/all.hpp"
 
 namespace treadle::graph {

@@ -43,6 +43,7 @@ const char* interned(const char* name);
 
 void bind_enums(nb::module_& module);
 void bind_devices(nb::module_& module);
+void bind_direct_calls(nb::module_& module);
 void bind_tensor(nb::module_& module);
 void bind_node(nb::module_& module);
 void bind_graph(nb::module_& module);

@@ -50,6 +50,7 @@ NB_MODULE(_compiled_module, module) {
 
   bind_enums(module);
   bind_devices(module);
+  bind_direct_calls(module);
   bind_tensor(module);
   bind_node(module);
   bind_graph(module);

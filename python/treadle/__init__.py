@@ -46,6 +46,7 @@ from ._compiled_module import (
     tensor_reordering,
 )
 from ._pygraph import pygraph
+from .direct import algorithms, gemv, hgemm, query_devices, reduce_sum, sgemm, tf32_gemm
 from .graph import graph, graph_cache, jit
 from .memory import DeviceMemory
 from .wrapper import Graph
@@ -54,6 +55,7 @@ __version__ = _compiled_module.VERSION
 __all__ = [
     "DeviceMemory",
     "Graph",
+    "algorithms",
     "attention_implementation",
     "backend_version",
     "backend_version_string",
@@ -71,6 +73,7 @@ __all__ = [
     "destroy_handle",
     "diagonal_alignment",
     "environment",
+    "gemv",
     "get_device",
     "get_last_error_string",
     "get_prefix",
@@ -78,6 +81,7 @@ __all__ = [
     "graph",
     "graph_cache",
     "heur_mode",
+    "hgemm",
     "jit",
     "knob",
     "knob_type",
@@ -87,15 +91,19 @@ __all__ = [
     "padding_mode",
     "pointwise_mode",
     "pygraph",
+    "query_devices",
+    "reduce_sum",
     "reduction_mode",
     "resample_mode",
     "reshape_mode",
     "rng_distribution",
     "scalar_type",
     "set_stream",
+    "sgemm",
     "synchronize",
     "tensor",
     "tensor_reordering",
+    "tf32_gemm",
 ]
 
 # The original's top-level names that load at first use, and the submodule of each.

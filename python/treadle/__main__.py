@@ -45,8 +45,13 @@ def demo(arguments: argparse.Namespace) -> int:
 def bench(arguments: argparse.Namespace) -> int:
     if not treadle.datatypes.is_torch_available():
         raise RuntimeError("the benchmarks need PyTorch: pip install torch")
+    from .bench.ladders import COUNTERS, run_ladder
     from .bench.runner import run_benchmarks
 
+    if arguments.workload in COUNTERS and not arguments.list:
+        return run_ladder(arguments)
+    if arguments.plot is not None or arguments.profile:
+        raise ValueError("--plot and --profile are for the ladders, `bench gemm` and `bench reduce`")
     return run_benchmarks(arguments)
 
 
@@ -68,12 +73,18 @@ def make_parser() -> argparse.ArgumentParser:
     command.set_defaults(run=cache)
 
     command = commands.add_parser("bench", help="time treadle beside the libraries that are installed")
-    command.add_argument("workload", nargs="?", help="one workload, or 'host' for the host costs (default: all)")
-    command.add_argument("sizes", nargs="*", metavar="name=value", help="in place of its standard sizes")
+    command.add_argument(
+        "workload", nargs="?", help="a workload, 'host' for host costs, or a ladder: 'gemm' or 'reduce' (default: all)"
+    )
+    command.add_argument(
+        "sizes", nargs="*", metavar="name=value", help="other sizes; for a ladder, a rung and a type too"
+    )
     command.add_argument("--list", action="store_true", help="show the workloads and their parameters")
     command.add_argument("--only", default="", metavar="REGEX", help="run the cases whose name matches")
     command.add_argument("--providers", default="", metavar="REGEX", help="run the providers whose name matches")
     command.add_argument("--json", metavar="FILE", help="also write the results there, after each case")
+    command.add_argument("--plot", nargs="?", const="", metavar="FILE", help="draw a ladder's rates")
+    command.add_argument("--profile", action="store_true", help="run a ladder's rung under Nsight Compute")
     command.set_defaults(run=bench)
     return parser
 

@@ -10,6 +10,7 @@ namespace treadle {
 // Every driver call that treadle makes. Each has the same symbol and signature in CUDA 12.8 and 13.
 // clang-format off
 #define TREADLE_DRIVER_FUNCTIONS(X) \
+  X(cuDeviceTotalMem) X(cuMemPoolCreate) X(cuMemPoolSetAttribute) X(cuMemAllocFromPoolAsync) X(cuMemFreeAsync) \
   X(cuInit) X(cuDriverGetVersion) X(cuGetErrorName) X(cuGetErrorString) X(cuDeviceGetCount) X(cuDeviceGetName) \
   X(cuDeviceGetAttribute) X(cuDevicePrimaryCtxRetain) X(cuCtxGetCurrent) X(cuCtxGetDevice) X(cuCtxPushCurrent) \
   X(cuCtxPopCurrent) X(cuLibraryLoadData) X(cuLibraryGetKernel) X(cuKernelSetAttribute) X(cuKernelGetFunction) \

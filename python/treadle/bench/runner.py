@@ -131,7 +131,7 @@ def described(workload: Workload) -> str:
 
 def list_jobs(chosen: str | None, settings: list[str]) -> Iterator[Job]:
     if chosen not in (None, "host", *WORKLOADS):
-        raise ValueError(f"there is no workload '{chosen}'; there are host, {', '.join(WORKLOADS)}")
+        raise ValueError(f"there is no workload '{chosen}'; there are host, gemm, reduce, {', '.join(WORKLOADS)}")
     for name, workload in WORKLOADS.items():
         if chosen in (None, "host") and workload.host_sizes:
             yield f"host costs of {name}", host_rows, workload, {}
@@ -152,12 +152,18 @@ def table(rows: list[Row]) -> str:
     return "\n".join(lines)
 
 
+def own_stream() -> Any:
+    """The default stream cannot be captured."""
+    return torch.cuda.stream(torch.cuda.Stream()) if DEVICE == "cuda" else contextlib.nullcontext()
+
+
 def run_benchmarks(arguments: argparse.Namespace) -> int:
     """Fails if treadle refused a case or got it wrong."""
     for module in pkgutil.iter_modules(workloads.__path__):
         importlib.import_module(f"{workloads.__name__}.{module.name}")
     if arguments.list:
         print("\n".join(map(described, WORKLOADS.values())))
+        print("gemm [all | rung] [m=,n=,k=] [fp32 | fp16]\nreduce [all | rung] [n=]")
         return 0
 
     jobs = [job for job in list_jobs(arguments.workload, arguments.sizes) if re.search(arguments.only, job[0])]
@@ -166,7 +172,7 @@ def run_benchmarks(arguments: argparse.Namespace) -> int:
     device = torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU"
     print(f"treadle {treadle.__version__}, PyTorch {torch.__version__}, {device}")
     rows: list[Row] = []
-    with torch.cuda.stream(torch.cuda.Stream()) if DEVICE == "cuda" else contextlib.nullcontext():
+    with own_stream():
         for number, (label, measure, workload, sizes) in enumerate(jobs, 1):
             print(f"\n[{number}/{len(jobs)}] {label}", flush=True)
             if "torch._dynamo" in sys.modules:

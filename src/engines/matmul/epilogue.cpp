@@ -73,8 +73,8 @@ Candidate fastest_candidate(const Step& step, const Target& target) {
   for (const Engine* engine : all_engines()) {
     if (engine->family == Engine::Family::kCpu) continue;
     for (Candidate& candidate : engine->offer(step, target).candidates) {
-      if (candidate.numerical_notes == 0 && (!best || candidate.microseconds < best->microseconds))
-        best = std::move(candidate);
+      if (candidate.is_only_by_name || candidate.numerical_notes != 0) continue;
+      if (!best || candidate.microseconds < best->microseconds) best = std::move(candidate);
     }
   }
   if (!best) fail(Status::GRAPH_NOT_SUPPORTED, "no engine finishes the reduction in a matmul's epilogue");

@@ -251,6 +251,23 @@ CUresult cuMemFree(CUdeviceptr address) {
   });
 }
 
+// Every call finishes before it returns, so memory in stream order is just memory.
+CUresult cuMemPoolCreate(CUmemoryPool* pool, const CUmemPoolProps* properties) {
+  return on_device(properties->location.id, [&] { *pool = reinterpret_cast<CUmemoryPool>(&primary_context); });
+}
+
+CUresult cuMemPoolSetAttribute(CUmemoryPool, CUmemPool_attribute, void*) { return CUDA_SUCCESS; }
+
+CUresult cuMemAllocFromPoolAsync(CUdeviceptr* address, size_t bytes, CUmemoryPool, CUstream) {
+  return cuMemAlloc(address, bytes);
+}
+
+CUresult cuMemFreeAsync(CUdeviceptr address, CUstream) { return cuMemFree(address); }
+
+CUresult cuDeviceTotalMem(size_t* bytes, CUdevice device) {
+  return on_device(device, [&] { *bytes = size_t{80} << 30; });
+}
+
 CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream) {
   return in_context([&] { std::memmove(host_or_device_range(to, bytes), host_or_device_range(from, bytes), bytes); });
 }
