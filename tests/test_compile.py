@@ -51,18 +51,24 @@ def test_tuned_kernels_compile_cleanly(graph, major, slow):
     assert not [complaint for plan in plans for complaint in complaints(plan)]
 
 
-PORTABLE_GRAPHS = ["matmul_large", "matmul_fp32", "epilogue_bias_gelu", "epilogue_swiglu", "moe_forward"]
+QUICK_PORTABLE_GRAPHS = ["matmul_large", "attention_causal", "attention_backward_causal"]
+SLOW_PORTABLE_GRAPHS = [
+    *("matmul_fp32", "matmul_fp8", "epilogue_bias_gelu", "epilogue_swiglu", "moe_forward", "gemm_ladder_fp32"),
+    *("attention_d64", "attention_d256", "attention_decode", "attention_backward_d64", "gemm_ladder_fp16"),
+    *("gemm_ladder_tf32", "sum_ladder_fp32"),
+]
 
 
 @pytest.mark.parametrize("arch", [80, 89, 100, 120])
 @pytest.mark.parametrize(
-    "graph",
-    [pytest.param(name, marks=[] if name in ("matmul_large",) else pytest.mark.slow) for name in PORTABLE_GRAPHS],
+    "graph", [*QUICK_PORTABLE_GRAPHS, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW_PORTABLE_GRAPHS)]
 )
-def test_portable_kernels_compile_cleanly_and_fit(graph, arch, slow):
+def test_portable_kernels_compile_and_fit(graph, arch, slow):
+    """Attention's largest tiles fill the registers, and leave up to eight of its loop's scalars in local memory."""
     plans = explain(graph, 13, f"--sm={arch}", *["--every-plan"] * slow)
-    assert re.search(r"^step .* runs on portable_", plans[0], re.MULTILINE), plans[0]
-    assert not [complaint for plan in plans for complaint in complaints(plan)]
+    assert re.search(r"^step .* runs on (portable|ladder)_", plans[0], re.MULTILINE), plans[0]
+    for complaint in (complaint for plan in plans for complaint in complaints(plan)):
+        assert "portable_attention" in complaint and int(re.search(r"(\d+) bytes spill stores", complaint)[1]) <= 32
     shared_bytes = re.findall(r"(\d+) bytes of shared memory", "".join(plans))
     assert max(map(int, shared_bytes)) <= {80: 163, 89: 99, 100: 227, 120: 99}[arch] * 1024
 

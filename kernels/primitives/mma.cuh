@@ -4,6 +4,7 @@
 
 #include "primitives/fragment.cuh"
 #include "ptx/mma.cuh"
+#include "ptx/wgmma.cuh"
 
 namespace treadle::kernels::mma {
 
@@ -24,37 +25,45 @@ struct SharedOperand {
   static_assert(!kIsTransposed || sizeof(Element) == 2, "ldmatrix transposes only 16-bit types");
 
   Tile tile;
+  uint32_t lane = ptx::lane_index();  ///< Only its low five bits count.
 
   // A fragment is four matrices of eight lines by half a step, which the two sides of a product want in other orders.
-  TREADLE_DEVICE Fragment left(int line, int step) const { return load(line, step, matrix() % 2, matrix() / 2); }
-  TREADLE_DEVICE Fragment right(int line, int step) const { return load(line, step, matrix() / 2, matrix() % 2); }
+  TREADLE_DEVICE Fragment left(int line, int step) const { return load(line, step, lane / 8 % 2, lane / 16 % 2); }
+  TREADLE_DEVICE Fragment right(int line, int step) const { return load(line, step, lane / 16 % 2, lane / 8 % 2); }
 
  private:
-  static TREADLE_DEVICE int matrix() { return ptx::lane_index() / 8; }
-
-  TREADLE_DEVICE Fragment load(int line, int step, int line_half, int depth_half) const {
-    const int row = ptx::lane_index() % 8;
+  /// The swizzle is an exclusive or, so the lane's part of an address and the fragment's part can be found apart.
+  TREADLE_DEVICE Fragment load(int line, int step, uint32_t line_half, uint32_t depth_half) const {
+    const uint32_t row = kIsTransposed ? step * kStepDepth : line;
+    const uint32_t byte = kIsTransposed ? line * sizeof(Element) : step * 32;
+    const uint32_t own = Tile{0}.address_of(8 * (kIsTransposed ? depth_half : line_half) + lane % 8,
+                                            (kIsTransposed ? line_half : depth_half) * (kStepDepth / 2));
+    const uint32_t address =
+        tile.address + row * Tile::kSwizzle + byte / Tile::kSwizzle * Tile::kPanelBytes + (own ^ byte % Tile::kSwizzle);
     Fragment fragment;
-    if constexpr (kIsTransposed) {
-      const auto rows = tile.template rows<kStepDepth>(step * kStepDepth);
-      ptx::load_matrices_transposed(fragment.registers, rows.address_of(8 * depth_half + row, line + 8 * line_half));
-    } else {
-      const auto rows = tile.template rows<kLines>(line);
-      ptx::load_matrices(fragment.registers,
-                         rows.address_of(8 * line_half + row, (2 * step + depth_half) * (kStepDepth / 2)));
-    }
+    if constexpr (kIsTransposed)
+      ptx::load_matrices_transposed(fragment.registers, address);
+    else
+      ptx::load_matrices(fragment.registers, address);
     return fragment;
   }
 };
 
+/// Addresses that are made from this are made again for each product, and not kept in registers across a whole loop.
+TREADLE_DEVICE uint32_t fresh_thread_index() {
+  uint32_t thread = ptx::thread_index();
+  ptx::pin(thread);
+  return thread;
+}
+
 template <class Tile>
 TREADLE_DEVICE SharedOperand<Tile, false> plain(Tile tile) {
-  return {tile};
+  return {tile, fresh_thread_index()};
 }
 
 template <class Tile>
 TREADLE_DEVICE SharedOperand<Tile, true> transposed(Tile tile) {
-  return {tile};
+  return {tile, fresh_thread_index()};
 }
 
 /// Adds one step's product to the kLines columns from `column`, which must fold to a constant.
@@ -67,33 +76,36 @@ TREADLE_DEVICE void add_step(Accumulator<kColumns, Sum>& sums, int column, const
   }
 }
 
-/// Over all of K, for some bands of 16 rows, which share each fragment of `b`. `a(band, step)` gives a Fragment. The
-/// accumulators' columns are the lines of `b` from `first_line`.
-template <int kBands, int kColumns, class A, class B>
-TREADLE_DEVICE void accumulate(Accumulator<kColumns> (&sums)[kBands], A a, const B& b, int first_line = 0) {
+/// Over all of K, for some bands of 16 rows, which share each fragment of `b`. `sums(band)` is an Accumulator, whose
+/// columns are the lines of `b` from `first_line`, and `a(band, step)` is a Fragment.
+template <int kBands, class Sums, class A, class B>
+TREADLE_DEVICE void accumulate(Sums sums, A a, const B& b, int first_line = 0) {
 #pragma unroll
   for (int step = 0; step < B::kSteps; ++step) {
     Fragment left[kBands];
 #pragma unroll
     for (int band = 0; band < kBands; ++band) left[band] = a(band, step);
 #pragma unroll
-    for (int column = 0; column < kColumns; column += kLines) {
+    for (int column = 0; column < sums(0).kColumns; column += kLines) {
       const Fragment right = b.right(first_line + column, step);
 #pragma unroll
       for (int band = 0; band < kBands; ++band)
-        add_step<typename B::Element>(sums[band], column, left[band].registers, right);
+        add_step<typename B::Element>(sums(band), column, left[band].registers, right);
     }
   }
 }
 
-// The two kinds of `a` for `accumulate`.
-
-template <class T, int kDepth, int kBands>
-TREADLE_DEVICE auto held(const RegisterOperand<T, kDepth> (&bands)[kBands]) {
-  return [&bands](int band, int step) { return bit_cast<Fragment>(bands[band].steps[step]); };
+template <int kColumns, class A, class B>
+TREADLE_DEVICE void accumulate(Accumulator<kColumns>& sums, A a, const B& b, int first_line = 0) {
+  accumulate<1>([&](int) -> auto& { return sums; }, a, b, first_line);
 }
 
-/// The bands are kFragmentRows apart, as those of a warpgroup's accumulators are.
+template <class T, int kDepth>
+TREADLE_DEVICE Fragment fragment_of(const RegisterOperand<T, kDepth>& operand, int step) {
+  return bit_cast<Fragment>(operand.steps[step]);
+}
+
+/// An `a` in shared memory. Its bands are kFragmentRows apart, as those of a warpgroup's accumulators are.
 template <class Operand>
 TREADLE_DEVICE auto lines_from(Operand operand, int first_line) {
   return [=](int band, int step) { return operand.left(first_line + band * kFragmentRows, step); };

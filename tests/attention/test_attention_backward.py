@@ -1,5 +1,7 @@
 """sdpa_backward against float64, on each of its plans."""
 
+import os
+
 import numpy as np
 import pytest
 from attention_graphs import check_backward
@@ -18,6 +20,7 @@ def test_bands(device, queries, keys, band):
 
 
 @pytest.mark.parametrize("variant", ["64x128_ordered_lean", pytest.param("128x128_lean", marks=slow)])
+@pytest.mark.skipif(bool(os.environ.get("TREADLE_ARCH")), reason="these are Hopper's")
 def test_lower_ranked_plans(device, variant):
     check_backward(device, Problem([300, 5], [400, 129], heads=4, k_heads=2, left=150, right=0), variant)
 

@@ -98,6 +98,7 @@ struct Backward {
     }
   }
 
+ public:
   static TREADLE_DEVICE void write_padding(const BackwardLaunch& p) {
     if constexpr (Config::kForKeys)
       zero_padding<typename Config::KeyStore>(p.d_k, p.keys, p.batches, p.order.heads, p.features);

@@ -152,7 +152,7 @@ class ListedQueryWalk : public QueryWalk {
 
   TREADLE_DEVICE ListedStep step() const { return step_; }
 
-  template <int kQueries>
+  template <int kQueries, int kKeys = kBackwardKeys>
   TREADLE_DEVICE int turn(const BackwardLaunch& p, const Tile& tile) const {
     return ptx::load_global(p.lists.turns + tile.list + block);
   }

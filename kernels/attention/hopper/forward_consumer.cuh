@@ -10,11 +10,10 @@ namespace treadle::kernels::attention::hopper {
 
 /// The blocks of keys of all tiles form one stream. After a block's softmax, its P V and the next block's Q K^T start
 /// together, and run while the other warpgroup computes its softmax. A tile's results are stored under the next tile's
-/// first product.
-template <class Config, bool kSplits>
+/// first product. The portable kernel derives from this, for the work between and after the products.
+template <class Config, bool kSplits, class Storage = ForwardStorage<Config>>
 class ForwardConsumer {
   using Params = WithFunctions<ForwardLaunch, Config>;
-  using Storage = ForwardStorage<Config>;
   using Walk = typename Config::Walk;
   static constexpr int kKeys = Config::kKeys;
   static constexpr int kConsumers = Storage::kConsumers;
@@ -55,7 +54,7 @@ class ForwardConsumer {
     if constexpr (Config::kHasAmax) extremes_.publish(p_);
   }
 
- private:
+ protected:
   /// Two warpgroups take turns at the exponentials. Left alone they fall into step, and wait for the same unit. Dropout
   /// has so much other work that they are better off together.
   TREADLE_DEVICE void wait_turn() const {
@@ -93,10 +92,14 @@ class ForwardConsumer {
             key_,       tile.visible.queries,         tile.visible.keys};
   }
 
-  TREADLE_DEVICE Walk begin(const QueryTile& tile) {
+  TREADLE_DEVICE void find_unmasked(const QueryTile& tile) {
     const int rows = kFragmentRows >> p_.packing.log2;
     const int first = tile.first_query + index_ * rows;
     unmasked_ = negates() ? Range{} : tile.visible.keys_of_all({first, first + rows});
+  }
+
+  TREADLE_DEVICE Walk begin(const QueryTile& tile) {
+    find_unmasked(tile);
     q_stage_ = shared_.q_pipe.wait();
     if constexpr (Config::kHoldsQueries) {
       queries_ = load_operand(own_queries());
@@ -144,7 +147,7 @@ class ForwardConsumer {
     }
   }
 
-  TREADLE_DEVICE void exponentiate(const QueryTile& tile, const Walk& walk, bool is_first) {
+  TREADLE_DEVICE void exponentiate(const QueryTile& tile, const Walk& walk, bool is_first, bool tries_once = false) {
     const Points points = points_of(tile);
     if constexpr (Config::kHasBias) own_bias().wait();
     if constexpr (kHasScore) {
@@ -174,7 +177,7 @@ class ForwardConsumer {
       if (walk.is_partial()) partial_mask<Config, kKeys>(params_, points).apply(scores_, removed());
     }
     // A first try would compile the caller's dropout mask in twice.
-    const bool is_exact = kIsGiven<typename Config::Weight> || p_.tracks_maxima;
+    const bool is_exact = tries_once || kIsGiven<typename Config::Weight> || p_.tracks_maxima;
     const auto weigh = [&](int patch, const Patch& values) {
       const Points here = points.at(patch);
       return weighted<Config>(params_, here, here.draw(p_.dropout, scalars_), values);

@@ -36,8 +36,9 @@ struct Fp16Mma {
       ptx::copy_async_wait<kStages - 2>();  // This thread's copies for this step have landed...
       ptx::sync_block();                    // ...and everyone's. The stage of the step before is free.
       start_copies(step + kStages - 1);
-      mma::accumulate(sums, mma::lines_from(mma::plain(a[step % kStages]), mma::kLines * warp_in_warpgroup()),
-                      mma::transposed(b[step % kStages]), first_column);
+      mma::accumulate<2>([&](int band) -> auto& { return sums[band]; },
+                         mma::lines_from(mma::plain(a[step % kStages]), mma::kLines * warp_in_warpgroup()),
+                         mma::transposed(b[step % kStages]), first_column);
     }
     ptx::copy_async_wait<0>();
 

@@ -235,9 +235,10 @@ Arguments Functions::appended_to(Arguments arguments) const {
 
 KernelSource source_of(std::string_view name, std::string_view header, std::string_view kernel,
                        const std::string& definitions) {
-  const std::string_view family = header.starts_with("hopper")    ? "attention::hopper"
-                                  : header.starts_with("generic") ? "attention::generic"
-                                                                  : "attention";
+  const std::string_view family = header.starts_with("hopper")     ? "attention::hopper"
+                                  : header.starts_with("portable") ? "attention::portable"
+                                  : header.starts_with("generic")  ? "attention::generic"
+                                                                   : "attention";
   return kernel_source(name, format("attention/{}", header), format("namespace {} {{\n{}}}\n", family, definitions),
                        format("{0}::{1}<{0}::Config>", family, kernel));
 }

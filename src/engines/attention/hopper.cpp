@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "engines/attention/block_lists.h"
+#include "engines/portable.h"
 
 namespace treadle::attention {
 namespace {
@@ -154,7 +155,7 @@ KernelCall merge_call(const AttentionForward& anchor, const hopper::ForwardLaunc
   const Functions functions{.scalars = &anchor.scalars};
   StructWriter config =
       StructWriter("Config").type("O", anchor.o.view.dtype).constant("kHasSoftmax", anchor.has_softmax);
-  return {source_of("hopper_attention_merge", "hopper/merge.cuh", "Merge", functions.source(config)),
+  return {source_of("attention_merge", "hopper/merge.cuh", "Merge", functions.source(config)),
           {.blocks = blocks * params.split.merge_blocks(params.queries.capacity, params.packing.log2),
            .threads = hopper::SplitWorkspace::kMergeThreads,
            .starts_early = true,
@@ -163,10 +164,10 @@ KernelCall merge_call(const AttentionForward& anchor, const hopper::ForwardLaunc
 
 double roofline_microseconds(double flops, double bytes, const Target& target) {
   constexpr double kLaunchMicroseconds = 8;
-  constexpr double kFlopsPerSmMicrosecond = 5.4e6;
-
-  return kLaunchMicroseconds +
-         std::max(flops / (kFlopsPerSmMicrosecond * target.sm_count), bytes / kBytesPerMicrosecond);
+  constexpr double kFlopsPerSmMicrosecond = 5.4e6, kPortableShareOfPeak = 0.6;
+  const double rate =
+      target.is_hopper() ? kFlopsPerSmMicrosecond : kPortableShareOfPeak * mma_flops_per_sm_microsecond(target);
+  return kLaunchMicroseconds + std::max(flops / (rate * target.sm_count), bytes / kBytesPerMicrosecond);
 }
 
 }  // namespace treadle::attention

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "engines/attention/block_lists.h"
+#include "engines/attention/portable.h"
 
 namespace treadle {
 namespace attention {
@@ -21,6 +22,7 @@ struct Pass {
 struct Tiling {
   int queries, features, value_features;
   std::vector<Pass> passes;
+  int keys = kBackwardKeys;
 
   /// As BackwardStorage lays it out.
   int shared_bytes(const Pass& pass) const {
@@ -66,6 +68,13 @@ Tiling choose_tiling(const AttentionBackward& anchor, const Variant& variant) {
           {{.for_values = false, .query_stages = 1, .gradient_stages = 1, .stages_query_sums = false}, values}};
 }
 
+Tiling tiling_of(const PortableTile& tile) {
+  const Pass first{.for_values = !tile.has_two_passes, .query_stages = tile.query_stages};
+  Tiling tiling{tile.queries, tile.features, tile.value_features, {first}, tile.keys};
+  if (tile.has_two_passes) tiling.passes.push_back({.for_keys = false, .query_stages = tile.query_stages});
+  return tiling;
+}
+
 /// An item takes all the heads that share its keys, unless that leaves too few items to balance. Then the order of
 /// dK's sums would depend on the batch, so a deterministic problem never splits them.
 int64_t choose_heads_per_item(const AttentionBackward& anchor, const Target& target) {
@@ -83,7 +92,8 @@ class BackwardPlan {
       : given_(given),
         anchor_(given),
         scratch_(given.batches()),
-        tiling_(choose_tiling(given, variant)),
+        portable_(takes_portable_kernels(target) ? portable_backward_tile(given, target) : std::nullopt),
+        tiling_(portable_ ? tiling_of(*portable_) : choose_tiling(given, variant)),
         heads_per_item_(choose_heads_per_item(given, target)),
         variant_(variant) {
     for (TokenTensor* tensor : {&anchor_.q, &anchor_.d_o}) scratch_.make_readable(*tensor, given.queries, type);
@@ -98,8 +108,7 @@ class BackwardPlan {
       *gradient = scratch_.allocate(Dtype::kFloat32,
                                     {given.batches(), item_heads(), given.keys.capacity, gradient->features()});
     }
-    blocks_ = std::min<int64_t>(target.sm_count,
-                                given.batches() * item_heads() * ceil_div(given.keys.capacity, kBackwardKeys));
+    blocks_ = std::min<int64_t>(target.sm_count, items());
 
     int64_t query_blocks = dense_query_blocks();
     if (const int64_t packed = given.total_queries / tiling_.queries + given.batches(); packed < query_blocks) {
@@ -112,23 +121,24 @@ class BackwardPlan {
     turns_ = allocate_words(entries * hopper::kTurnsPerEntry);
     query_sums_ = allocate_words(entries * tiling_.queries * tiling_.features);
     if (given.block_map)
-      lists_.emplace(given, BlockListPlan::Shape{tiling_.queries, kBackwardKeys, true, variant.is_ordered}, scratch_);
+      lists_.emplace(given, BlockListPlan::Shape{tiling_.queries, tiling_.keys, true, variant.is_ordered}, scratch_);
   }
 
   Candidate candidate(const Target& target) const {
     // Tiles with different lists do not reach a block of queries in their order, and then wait for each other.
-    const double cost_of_order = lists_ ? 2 : 1.06;
+    // The portable kernel has no other warp to do the waiting.
+    const double cost_of_order = lists_ || portable_ ? 2 : 1.06;
     const double flops = 2 * anchor_.visible_scores() * (3 * tiling_.features + 2 * tiling_.value_features);
     const double query_bytes = bytes_of(anchor_.q, anchor_.queries, anchor_.batches());
     const double main =
         roofline_microseconds(flops, 4 * query_bytes, target) * (variant_.is_ordered ? cost_of_order : 1);
     const double passes = roofline_microseconds(0, (variant_.is_ordered ? 5 : 7) * query_bytes, target);
-    return {.name = format("{}x{}{}", tiling_.queries, kBackwardKeys, variant_.suffix()),
+    return {.name = format("{}x{}{}", tiling_.queries, tiling_.keys, variant_.suffix()),
             .microseconds = main + passes,
             .numerical_notes = notes_of(NumericalNote_t::TENSOR_CORE) |
                                (variant_.is_ordered ? 0 : notes_of(NumericalNote_t::NONDETERMINISTIC)),
             .scratch_bytes = scratch_.bytes(),
-            .shared_bytes = tiling_.shared_bytes(tiling_.passes.front())};
+            .shared_bytes = shared_bytes(tiling_.passes.front())};
   }
 
   std::vector<Action> emit() const {
@@ -149,6 +159,12 @@ class BackwardPlan {
 
  private:
   int64_t item_heads() const { return anchor_.heads() / heads_per_item_; }
+  int64_t items() const { return anchor_.batches() * item_heads() * ceil_div(anchor_.keys.capacity, tiling_.keys); }
+  int shared_bytes(const Pass& pass) const {
+    return portable_ ? portable_->backward_bytes() : tiling_.shared_bytes(pass);
+  }
+  /// The portable kernels have a warp for each 16 keys.
+  int portable_threads() const { return 2 * tiling_.keys; }
   int64_t dense_query_blocks() const { return anchor_.batches() * ceil_div(anchor_.queries.capacity, tiling_.queries); }
   Address allocate_words(int64_t count) { return scratch_.allocate(count * 4); }
 
@@ -156,9 +172,7 @@ class BackwardPlan {
   /// for its turn at dQ, and near enough to find Q, dO and dQ in L2.
   int section() const {
     const double kLagSteps = 15 / 10.0;
-    const double key_blocks =
-        static_cast<double>(anchor_.batches() * item_heads() * ceil_div(anchor_.keys.capacity, kBackwardKeys));
-    const double steps = anchor_.visible_scores() / (key_blocks * kBackwardKeys * tiling_.queries) + 1;
+    const double steps = anchor_.visible_scores() / (static_cast<double>(items()) * tiling_.keys * tiling_.queries) + 1;
     return static_cast<int>(std::ceil(kLagSteps * static_cast<double>(blocks_) / steps));
   }
 
@@ -175,7 +189,7 @@ class BackwardPlan {
     params.order.heads = static_cast<int>(item_heads());
     params.order.section = section();
     params.order.tail = static_cast<int>(kTailRounds * blocks_);
-    const int64_t tail_heads = ceil_div(params.order.tail, ceil_div(anchor_.keys.capacity, kBackwardKeys));
+    const int64_t tail_heads = ceil_div(params.order.tail, ceil_div(anchor_.keys.capacity, tiling_.keys));
     params.order.train = static_cast<int>(std::min<int64_t>(ceil_div(tail_heads, section()), kLongestTrain));
     params.heads_per_item = static_cast<int>(heads_per_item_);
     if (first_blocks_) binder.point(params.first_blocks, *first_blocks_, sizeof(int));
@@ -202,13 +216,21 @@ class BackwardPlan {
     config.constant("kHasScore", anchor_.score.has_value()).constant("kIsOrdered", variant_.is_ordered);
     config.constant("kHasDStats", anchor_.d_stats.has_value()).constant("kHasSoftmax", anchor_.has_softmax);
     config.constant("kHasLists", lists_.has_value());
-    return {source_of("hopper_attention_prepare", "hopper/backward_passes.cuh", "PrepareBackward", config.str()),
+    return {source_of("attention_prepare", "hopper/backward_passes.cuh", "PrepareBackward", config.str()),
             pass_launch(arguments, 0)};
   }
 
   KernelCall finish_call(const Arguments& arguments) const {
     const Functions functions{.scalars = &anchor_.scalars};
     StructWriter config = shapes().type("QueryStore", store_for(anchor_.d_q).policy);
+    if (portable_) {
+      Launch launch = pass_launch(functions.appended_to(arguments), 0);
+      launch.threads = portable_threads();
+      config.constant("kKeys", tiling_.keys);
+      return {
+          source_of("portable_attention_finish", "portable/query_sums.cuh", "FinishQueries", functions.source(config)),
+          std::move(launch)};
+    }
     return {
         source_of("hopper_attention_finish", "hopper/backward_passes.cuh", "FinishQueries", functions.source(config)),
         pass_launch(functions.appended_to(arguments), hopper::kBackwardConsumers * kStagingBytes)};
@@ -220,10 +242,14 @@ class BackwardPlan {
     fill(binder, params, pass.for_keys ? 0 : 1);
     const int key_columns =
         tiling_.queries > kWarpgroupRows ? tiling_.features : tiling_.features / hopper::kBackwardConsumers;
-    fill_map(binder, params.q_map, params.q, anchor_.q, {tiling_.features, tiling_.queries});
-    fill_map(binder, params.d_o_map, params.d_o, anchor_.d_o, {tiling_.value_features, tiling_.queries});
-    fill_map(binder, params.k_map, params.k, anchor_.k, {key_columns, kBackwardKeys});
-    fill_map(binder, params.v_map, params.v, anchor_.v, {tiling_.value_features, kBackwardKeys});
+    if (portable_) {
+      bind_for_copies(binder, params, anchor_);
+    } else {
+      fill_map(binder, params.q_map, params.q, anchor_.q, {tiling_.features, tiling_.queries});
+      fill_map(binder, params.d_o_map, params.d_o, anchor_.d_o, {tiling_.value_features, tiling_.queries});
+      fill_map(binder, params.k_map, params.k, anchor_.k, {key_columns, kBackwardKeys});
+      fill_map(binder, params.v_map, params.v, anchor_.v, {tiling_.value_features, kBackwardKeys});
+    }
 
     StructWriter config = shapes().type("Q", anchor_.q.view.dtype).constant("kValueFeatures", tiling_.value_features);
     config.constant("kForKeys", pass.for_keys).constant("kForValues", pass.for_values);
@@ -239,10 +265,13 @@ class BackwardPlan {
     config.type("KeyStore", store_for(anchor_.d_k).policy).type("ValueStore", store_for(anchor_.d_v).policy);
     Functions functions = Functions::of(anchor_);
     functions.shares_reads = true;
-    return {source_of("hopper_attention_backward", "hopper/backward.cuh", "Backward", functions.source(config)),
-            {.blocks = blocks_,
-             .threads = (1 + hopper::kBackwardConsumers) * kWarpgroupThreads,
-             .shared_bytes = tiling_.shared_bytes(pass),
+    if (portable_) config.constant("kKeys", tiling_.keys);
+    const std::string_view family = portable_ ? "portable" : "hopper";
+    return {source_of(format("{}_attention_backward", family), format("{}/backward.cuh", family), "Backward",
+                      functions.source(config)),
+            {.blocks = portable_ ? items() : blocks_,
+             .threads = portable_ ? portable_threads() : (1 + hopper::kBackwardConsumers) * kWarpgroupThreads,
+             .shared_bytes = shared_bytes(pass),
              .starts_early = true,
              .arguments = functions.appended_to(binder.arguments())}};
   }
@@ -257,7 +286,7 @@ class BackwardPlan {
     binder.fill(params.parts, parts);
     binder.fill(params.result, result);
     binder.fill(params.keys, anchor_.keys);
-    return {source_of("hopper_attention_sum_heads", "hopper/backward_passes.cuh", "SumHeads",
+    return {source_of("attention_sum_heads", "hopper/backward_passes.cuh", "SumHeads",
                       StructWriter("Config").type("Result", result.view.dtype).str()),
             {.blocks = anchor_.batches() * params.heads * params.blocks_per_sequence,
              .threads = hopper::kPassThreads,
@@ -268,6 +297,7 @@ class BackwardPlan {
   const AttentionBackward& given_;
   AttentionBackward anchor_;  // With scratch memory in place of what the kernel cannot read or write itself.
   Scratch scratch_;
+  std::optional<PortableTile> portable_;
   Tiling tiling_;
   int64_t heads_per_item_;
   Variant variant_;
@@ -297,7 +327,7 @@ Offer offer(const Step& step, const Target& target) {
   if (const std::string reason = obstacle(*anchor); !reason.empty()) return {.reason = reason};
   Offer result;
   double handicap = 1;
-  for (Variant variant : variants_of(*anchor)) {
+  for (Variant variant : target.is_hopper() ? variants_of(*anchor) : std::vector<Variant>(1)) {
     for (const bool is_ordered : {true, false}) {
       if (!is_ordered && anchor->is_deterministic) continue;
       variant.is_ordered = is_ordered;

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "engines/attention/block_lists.h"
+#include "engines/attention/portable.h"
 
 namespace treadle {
 namespace attention {
@@ -111,6 +112,15 @@ Tiling choose_tiling(const AttentionForward& anchor, int rows, hopper::Packing p
   return tiling;
 }
 
+Tiling tiling_of(const PortableTile& tile) {
+  return {.rows = tile.queries,
+          .keys = tile.keys,
+          .features = tile.features,
+          .value_features = tile.value_features,
+          .has_bias = tile.has_bias,
+          .blocks_per_sm = tile.blocks_per_sm};
+}
+
 int64_t tile_count(const AttentionForward& anchor, hopper::Packing packing, int rows) {
   return anchor.batches() * (anchor.heads() / packing.heads) * ceil_div(anchor.queries.capacity, rows >> packing.log2);
 }
@@ -163,7 +173,7 @@ class ForwardPlan {
  public:
   ForwardPlan(const AttentionForward& given, Dtype type, const Target& target)
       : anchor_(given), scratch_(given.batches()), sm_count_(target.sm_count) {
-    const bool multiplies_fp8 = is_fp8(given.q.view.dtype) && is_fp8(given.k.view.dtype);
+    const bool multiplies_fp8 = target.is_hopper() && is_fp8(given.q.view.dtype) && is_fp8(given.k.view.dtype);
     scratch_.make_readable(anchor_.q, given.queries, multiplies_fp8 ? given.q.view.dtype : type);
     scratch_.make_readable(anchor_.k, given.keys, multiplies_fp8 ? given.k.view.dtype : type);
     scratch_.make_readable(anchor_.v, given.keys, type);
@@ -176,11 +186,13 @@ class ForwardPlan {
       rows = kWarpgroupRows;
     }
     if (takes_three_consumers(anchor_, packing_)) rows = 3 * kWarpgroupRows;
-    tiling_ = choose_tiling(anchor_, rows, packing_, target);
+    if (takes_portable_kernels(target)) portable_ = portable_forward_tile(anchor_, rows, target);
+    tiling_ = portable_ ? tiling_of(*portable_) : choose_tiling(anchor_, rows, packing_, target);
     tiles_ = tile_count(anchor_, packing_, tiling_.rows);
     if (anchor_.block_map) lists_.emplace(anchor_, BlockListPlan::Shape{most_queries(anchor_), tiling_.keys}, scratch_);
     if (should_split(target)) {
-      if (tiling_.consumers() == 1) tiling_ = for_streaming(tiling_);
+      if (tiling_.consumers() == 1 && !portable_) tiling_ = for_streaming(tiling_);
+      if (portable_) sm_count_ *= tiling_.blocks_per_sm;
       plan_split();
     } else {
       plan_order(target);
@@ -196,7 +208,7 @@ class ForwardPlan {
             .microseconds = roofline_microseconds(flops, bytes, target),
             .numerical_notes = notes_of(NumericalNote_t::TENSOR_CORE),
             .scratch_bytes = scratch_.bytes(),
-            .shared_bytes = tiling_.shared_bytes()};
+            .shared_bytes = shared_bytes()};
   }
 
   std::vector<Action> emit() const {
@@ -211,22 +223,28 @@ class ForwardPlan {
     Binder binder(params);
     fill(binder, params, store);
     const Arguments without_maps = binder.arguments();
-    fill_map(binder, params.q_map, params.q, anchor_.q,
-             {tiling_.features, tiling_.rows >> packing_.log2, 1 << packing_.log2});
-    fill_map(binder, params.k_map, params.k, anchor_.k, {tiling_.features, piece_rows(anchor_.k, tiling_.keys)});
-    fill_map(binder, params.v_map, params.v, anchor_.v, {tiling_.value_features, piece_rows(anchor_.v, tiling_.keys)});
+    if (portable_) {
+      bind_for_copies(binder, params, anchor_);
+    } else {
+      fill_map(binder, params.q_map, params.q, anchor_.q,
+               {tiling_.features, tiling_.rows >> packing_.log2, 1 << packing_.log2});
+      fill_map(binder, params.k_map, params.k, anchor_.k, {tiling_.features, piece_rows(anchor_.k, tiling_.keys)});
+      fill_map(binder, params.v_map, params.v, anchor_.v,
+               {tiling_.value_features, piece_rows(anchor_.v, tiling_.keys)});
+    }
 
     Functions functions = Functions::of(anchor_);
     functions.takes_key_pairs = functions.shares_reads = true;
     functions.fetches_bias = tiling_.has_bias;
     StructWriter config = configuration(store);
-    actions.emplace_back(
-        KernelCall{source_of("hopper_attention", "hopper/forward.cuh", "Forward", functions.source(config)),
-                   {.blocks = blocks_,
-                    .threads = (1 + tiling_.consumers()) * kWarpgroupThreads,
-                    .shared_bytes = tiling_.shared_bytes(),
-                    .starts_early = true,
-                    .arguments = functions.appended_to(binder.arguments())}});
+    const std::string_view family = portable_ ? "portable" : "hopper";
+    actions.emplace_back(KernelCall{source_of(format("{}_attention", family), format("{}/forward.cuh", family),
+                                              "Forward", functions.source(config)),
+                                    {.blocks = blocks_,
+                                     .threads = (portable_ ? 1 : 1 + tiling_.consumers()) * kWarpgroupThreads,
+                                     .shared_bytes = shared_bytes(),
+                                     .starts_early = true,
+                                     .arguments = functions.appended_to(binder.arguments())}});
     if (split_) actions.emplace_back(merge_call(anchor_, params, without_maps, blocks_));
     return actions;
   }
@@ -243,6 +261,7 @@ class ForwardPlan {
     return anchor_.probability_amax && !split_ && !anchor_.weight && !anchor_.drop_probability;
   }
 
+  int shared_bytes() const { return portable_ ? portable_->forward_bytes() : tiling_.shared_bytes(); }
   int64_t head_groups() const { return anchor_.heads() / packing_.heads; }
 
   /// The most blocks of keys that all the queries of a sequence see between them.
@@ -292,7 +311,10 @@ class ForwardPlan {
                           std::min(anchor_.band.left, anchor_.band.right) < anchor_.keys.capacity;
     const bool is_predictable = !anchor_.has_lengths() && !skips_blocks(anchor_);
 
-    if (is_predictable && !has_ramp) {
+    if (portable_) {  // It has a block for each tile, which the hardware hands out.
+      tail_ = is_predictable && !has_ramp ? 0 : kTailRounds * blocks_;
+      blocks_ = tiles_;
+    } else if (is_predictable && !has_ramp) {
       tail_ = 0;
     } else if (tiles_ == blocks_ || (is_predictable && key_bytes() <= static_cast<double>(target.l2_bytes) / 2)) {
       tail_ = tiles_;
@@ -359,6 +381,7 @@ class ForwardPlan {
   AttentionForward anchor_;  // With the copies in place of what TMA cannot read.
   Scratch scratch_;
   int sm_count_;
+  std::optional<PortableTile> portable_;
   Tiling tiling_;
   hopper::Packing packing_{};
   int64_t tiles_ = 0, blocks_ = 0, tail_ = 0;
