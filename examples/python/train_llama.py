@@ -4,6 +4,7 @@ It prints each variant's step time and peak memory, and checks that the loss cur
 """
 
 import argparse
+import gc
 import statistics
 import time
 from typing import NamedTuple
@@ -115,7 +116,7 @@ class Llama(nn.Module):
         positions = torch.arange(tokens.shape[1], device=DEVICE)
         angles = positions[:, None] * 10000 ** -(torch.arange(0, HEAD, 2, device=DEVICE) / HEAD)
         cos, sin, stream = angles.cos(), angles.sin(), functional.embedding(tokens, self.embedding)
-        x = torch.zeros_like(stream, dtype=torch.bfloat16 if HAS_GPU else None)
+        x = torch.zeros_like(stream, dtype=torch.bfloat16)
         for block in self.blocks:
             x, stream = block(x, stream, cos, sin)
         x, _ = self.ops.rms_norm(x, (SIZES.width,), self.gain, EPSILON, residual=stream)
@@ -133,18 +134,21 @@ def batches(steps):
 
 
 def train(variant, has_experts, steps):
+    torch.compiler.reset()
+    gc.unfreeze()
+    gc.collect()  # The previous variant's memory must not count.
     torch.manual_seed(0)
     model = Llama(fused if "treadle" in variant else Stock, has_experts)
     optimizer = torch.optim.AdamW(model.parameters(), SIZES.rate, fused=True)
     if "compile" in variant:
-        torch.compiler.reset()
         model.compile(fullgraph=True, dynamic=True)
     if HAS_GPU:
         torch.cuda.reset_peak_memory_stats()
+    gc.freeze()  # A full collection takes longer than a step.
     losses, times = [], []
     for tokens, targets in batches(steps):
         start = time.perf_counter()
-        with torch.autocast(DEVICE, torch.bfloat16, enabled=HAS_GPU):
+        with torch.autocast(DEVICE, torch.bfloat16):
             loss = model(tokens, targets)
         loss.backward()
         optimizer.step()
@@ -166,4 +170,4 @@ for has_experts in (False, True):
     first, *others = (train(variant, has_experts, arguments.steps) for variant in arguments.variants)
     assert first[-1] < first[0]
     for losses in others:
-        assert ((losses - first).abs() / first).mean() < (3e-2 if HAS_GPU else 1e-2)
+        assert ((losses - first).abs() / first).mean() < 3e-2

@@ -32,6 +32,15 @@ const ExchangeApi* exchange_api(nb::handle type) {
   return known[type.ptr()] = api;
 }
 
+/// An unsigned view, or None. NumPy does not export the types of ml_dtypes, nor PyTorch 2.9 its 8-bit floats.
+nb::object bits_of(nb::handle object) {
+  if (!nb::hasattr(object, "view") || !nb::hasattr(object, "itemsize")) return nb::none();
+  const nb::object size = object.attr("itemsize");
+  if (nb::hasattr(object, "__array_interface__")) return object.attr("view")(nb::str("u{}").format(size));
+  if (!nb::hasattr(object, "untyped_storage") || nb::cast<int>(size) != 1) return nb::none();
+  return object.attr("view")(nb::module_::import_("torch").attr("uint8"));
+}
+
 /// Calls `read` on a view of the array, which does not outlive the call.
 template <class Reader>
 auto read_array(nb::handle object, Reader read) -> std::optional<decltype(read(dltensor{}))> {
@@ -42,10 +51,7 @@ auto read_array(nb::handle object, Reader read) -> std::optional<decltype(read(d
   }
   nb::ndarray<nb::ro> array;
   if (!nb::try_cast(object, array, false) || !array.is_valid()) {
-    // NumPy does not export the types of ml_dtypes.
-    if (!nb::hasattr(object, "__array_interface__") || !nb::hasattr(object, "view")) return std::nullopt;
-    const nb::object bits = object.attr("view")(nb::str("u{}").format(object.attr("itemsize")));
-    if (!nb::try_cast(bits, array, false)) return std::nullopt;
+    if (!nb::try_cast(bits_of(object), array, false) || !array.is_valid()) return std::nullopt;
   }
   return read(dltensor{const_cast<void*>(array.data()),
                        {array.device_type(), array.device_id()},
@@ -93,7 +99,10 @@ std::optional<Buffer> buffer_and_layout_of(nb::handle array, std::string& layout
     constexpr uintptr_t kAlignment = 16;
     const Buffer buffer{static_cast<char*>(view.data) + view.byte_offset, extent_in_bytes(view), device_of(view)};
     const auto misalignment = static_cast<int32_t>(reinterpret_cast<uintptr_t>(buffer.address) % kAlignment);
-    const int32_t header[] = {view.ndim, std::bit_cast<int32_t>(view.dtype), buffer.device, misalignment};
+    const bool may_be_bits = view.dtype.code == static_cast<uint8_t>(nb::dlpack::dtype_code::UInt);
+    const DataType_t named = may_be_bits ? to_data_type(array, view.dtype.code, view.dtype.bits) : DataType_t::NOT_SET;
+    const int32_t header[] = {view.ndim, std::bit_cast<int32_t>(view.dtype), static_cast<int32_t>(named), buffer.device,
+                              misalignment};
     layout.append(reinterpret_cast<const char*>(header), sizeof header);
     for (const int64_t* numbers : {view.shape, view.strides}) {
       if (view.ndim > 0) layout.append(reinterpret_cast<const char*>(numbers), view.ndim * sizeof *numbers);

@@ -103,7 +103,8 @@ class Arguments {
     PyObject* const object = value.ptr();
     const nb::handle type = value.type();
     if (type.is(torch_.tensor_type) || type.is(torch_.parameter_type)) return read_tensor(value);
-    if (value.is_none() || PyBool_Check(object) || type.is(torch_.dtype_type)) return append('o', object);
+    if (value.is_none() || PyBool_Check(object) || type.is(torch_.dtype_type))
+      return append('o', reinterpret_cast<uintptr_t>(object));
     if (PyFloat_CheckExact(object)) return append('f', PyFloat_AsDouble(object));
     if (int64_t integer = 0; PyLong_CheckExact(object)) return nb::try_cast(value, integer) && append('i', integer);
     if (PyList_CheckExact(object) || PyTuple_CheckExact(object)) return read_all(value);

@@ -25,6 +25,7 @@ STEPS = {
     "rms_norm": [["rows"], ["rows"]],
     "layer_norm": [["rows"], ["rows"]],
     "conv2d": [[CONVOLUTION], [MAP, CONVOLUTION, CONVOLUTION]],
+    "causal_conv1d": [["depthwise_convolution"], ["causal_conv1d_backward"]],
     "rope": [["pointwise"], ["pointwise"]],
 }
 """For each op that is called, the engine of each step."""

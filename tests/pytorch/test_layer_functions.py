@@ -34,9 +34,10 @@ def test_float64_is_computed_in_float64(device):
     assert torch.autograd.gradcheck(ours.gated_mlp, (make(2, 3), make(4, 3), make(4, 3), make(2, 4)))
 
 
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
 @pytest.mark.parametrize("scales", [(), (48,), (48, 1)])
-def test_a_weight_that_is_in_fp8_already(make, scales):
-    weight, scale = make.constant(48, 64).to(torch.float8_e4m3fn), make.constant(*scales).float().exp()
+def test_a_weight_that_is_in_fp8_already(make, scales, dtype):
+    weight, scale = make.constant(48, 64).to(dtype), make.constant(*scales).float().exp()
     assert_matches(
         lambda x: ours.fp8_linear(x, weight, weight_scale=scale),
         lambda x: x @ (weight.double() * scale.view(-1, 1)).T,
@@ -152,6 +153,7 @@ def test_the_originals_functions(make):
     "call, message",
     [
         (lambda m: ours.linear(m(2, 8), m(4, 7)), r"input has the shape \(2, 8\), but must have \(2, 7\)"),
+        (lambda m: ours.linear(m(2, 8).long(), m(4, 8).long()), "must be of a floating-point type"),
         (lambda m: ours.linear(m(2, 8), m(4, 8), m(1)), "bias has the shape"),
         (lambda m: ours.linear(m(2, 8), m(4, 8), residual=m(1, 4)), "residual has the shape"),
         (lambda m: ours.linear(m(2, 8), m(4, 8), activation="swish"), "must be one of relu"),

@@ -133,6 +133,19 @@ def test_a_compiled_model_keeps_the_intervals(device):
     assert len(masks) == 2 and None not in masks
 
 
+@pytest.mark.parametrize("name", ["bert", "t5"])
+def test_encoders_cross_attention_and_position_biases(device, name):
+    sizes = {"vocab_size": VOCABULARY, "d_model": 32, "d_kv": 16, "d_ff": 32, "num_layers": 1, "num_heads": 2}
+    config = transformers.AutoConfig.for_model(name, **(sizes if name == "t5" else DECODER))
+    inputs, results = batch("right", device), []
+    inputs |= {"decoder_input_ids": inputs["input_ids"][:, :6]} if name == "t5" else {}
+    for implementation in ("treadle", "eager"):
+        torch.manual_seed(0)
+        model = transformers.AutoModel.from_config(copy.deepcopy(config), attn_implementation=implementation)
+        results.append([model.to(device.name).eval()(**inputs).last_hidden_state])
+    assert_close(*results, 1e-4)
+
+
 def test_an_moe_model_runs_the_fused_layer(device):
     model, inputs = pair("qwen3_moe", device)[0], batch("plain", device)
     assert [name for name, _ in graphs_of(lambda: model(**inputs))] == ["attention", "moe_mlp"] * 2

@@ -71,7 +71,7 @@ def _clamped(graph: OpGraph, index: treadle.tensor, lowest: treadle.tensor, high
     return graph.min(graph.max(index, lowest, INT32).set_data_type(INT32), highest, INT32).set_data_type(INT32)
 
 
-class _Side:
+class Side:
     """The queries or the keys, dense or packed."""
 
     def __init__(self, graph: OpGraph, name: str, suffix: str, zeros: Any) -> None:
@@ -123,14 +123,14 @@ def scale_of(graph: OpGraph) -> float:
     return 1 / math.sqrt(graph.arguments["query"].shape[-1]) if scale is None else scale
 
 
-def _common(graph: OpGraph) -> tuple[_Side, _Side, dict[str, Any]]:
+def _common(graph: OpGraph) -> tuple[Side, Side, dict[str, Any]]:
     """The keywords that both passes share."""
     given = graph.named
     zeros = None
     if given.starts_q:  # Both sides' offsets are clamped in one kernel because they share this.
         count = graph.arguments["starts_q"].numel()
         zeros = graph.identity(graph.tensor_scalar(0), INT32).set_dim([count, 1, 1, 1]).set_data_type(INT32)
-    queries, keys = _Side(graph, "query", "q", zeros), _Side(graph, "key", "kv", zeros)
+    queries, keys = Side(graph, "query", "q", zeros), Side(graph, "key", "kv", zeros)
 
     def cap(graph: treadle.pygraph, score: treadle.tensor) -> treadle.tensor:
         squashed = graph.tanh(graph.mul(score, graph.tensor_scalar(1 / given.soft_cap)))

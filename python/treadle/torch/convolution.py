@@ -8,7 +8,7 @@ from torch import Tensor
 
 import treadle
 
-from .checks import require_axes, require_shape
+from .checks import require_axes, require_floating, require_shape
 from .epilogue import activate, activation_gradient, add, narrow, total
 from .gradients import Gradients
 from .graph_op import GraphOp, autocast, is_training
@@ -90,6 +90,7 @@ def _allocate_layer(
     keeps: bool,
 ) -> tuple[Tensor, Tensor]:
     """The result, and what the activation was given."""
+    require_floating(input=input, weight=weight)
     require_axes("input", input, "batch", "channels", *["space"] * len(stride))
     require_axes("weight", weight, "outputs", "channels / groups", *["window"] * len(stride))
     require_shape("input", input, (input.shape[0], weight.shape[1] * groups, *input.shape[2:]))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 import treadle
 
-from .checks import require_axes, require_shape
+from .checks import require_axes, require_floating, require_shape
 from .epilogue import activate, activation_gradient, add, narrow, total
 from .gradients import Gradients
 from .graph_op import GraphOp, autocast, is_training
@@ -63,6 +63,7 @@ def _transposed(graph: OpGraph, matrix: treadle.tensor) -> treadle.tensor:
 
 
 def _room_for_product(input: Tensor, weight: Tensor, residual: Tensor | None) -> Tensor:
+    require_floating(input=input, weight=weight)
     shape = (*input.shape[:-1], weight.shape[0])
     require_shape("residual", residual, shape)
     return input.new_empty(shape, dtype=None if residual is None else torch.promote_types(input.dtype, residual.dtype))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 import treadle
 
-from .checks import require_shape
+from .checks import require_floating, require_shape
 from .gradients import Gradients
 from .graph_op import GraphOp, autocast, is_training
 from .op_graph import OpGraph, as_rows
@@ -65,6 +65,7 @@ def grouped_mm(
 
 
 def _allocate_groups(a: Tensor, b: Tensor, ends: Tensor | None, dtype: torch.dtype | None) -> Tensor:
+    require_floating(mat_a=a, mat_b=b)
     ranks = (a.dim(), b.dim(), None if ends is None else ends.dim())
     if ranks not in ((2, 3, 1), (2, 2, 1), (3, 3, None)) or a.shape[-1] != b.shape[-2]:
         raise ValueError(

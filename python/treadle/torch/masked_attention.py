@@ -7,7 +7,7 @@ from torch import Tensor
 
 import treadle
 
-from .attention_op import _Side, fold_lse_gradient, in_layout_of, scale_of
+from .attention_op import Side, fold_lse_gradient, in_layout_of, scale_of
 from .checks import require_axes
 from .gradients import Gradients
 from .graph_op import GraphOp, autocast
@@ -155,10 +155,10 @@ def _allocate(
     return in_layout_of(query, value.shape[-1]), lse
 
 
-def _options(graph: OpGraph) -> tuple[_Side, _Side, dict[str, Any]]:
+def _options(graph: OpGraph) -> tuple[Side, Side, dict[str, Any]]:
     """The keywords that both passes share."""
     given = graph.named
-    queries, keys = (_Side(graph, *names, graph.tensor_scalar(0)) for names in (("query", "q"), ("key", "kv")))
+    queries, keys = (Side(graph, *names, graph.tensor_scalar(0)) for names in (("query", "q"), ("key", "kv")))
     alignment = treadle.diagonal_alignment
     options = {name: getattr(given, name) for name in ("bias", "block_map", "query_block_size", "key_block_size")}
     options |= {"q": queries.read(given.query), "k": keys.read(given.key), "v": keys.read(given.value)}

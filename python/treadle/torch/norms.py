@@ -9,7 +9,7 @@ from torch import Tensor
 
 import treadle
 
-from .checks import require_shape
+from .checks import require_floating, require_shape
 from .epilogue import activate, activation_gradient, add
 from .graph_op import GraphOp, like_if
 from .op_graph import OpGraph, as_rows
@@ -59,6 +59,7 @@ def _allocate_forward(
     activation: str | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The result, the sum, and for each row the inverse of its deviation and then its mean."""
+    require_floating(input=input)
     rows = input.shape[: max(input.dim() - len(normalized_shape), 0)]
     require_shape("input", input, (*rows, *normalized_shape))
     require_shape("residual", residual, input.shape)

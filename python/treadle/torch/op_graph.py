@@ -74,6 +74,7 @@ class OpGraph(treadle.pygraph):
     def forget_tensors(self) -> None:
         """A cached graph must not keep the memory of its first call."""
         self.arguments, self.results, self.tensors = {}, (), []
+        self.operands, self.named, self._numbers = [], SimpleNamespace(), {}
 
     def _operand(self, name: str, value: Any) -> Any:
         if isinstance(value, list | tuple):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .checks import require_shape
+from .checks import require_floating, require_shape
 from .graph_op import GraphOp
 from .op_graph import OpGraph
 
@@ -24,6 +24,7 @@ def rope(input: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) 
 
 
 def _allocate(input: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, is_inverse: bool) -> Tensor:
+    require_floating(input=input, cos=cos, sin=sin)
     require_shape("sin", sin, cos.shape)
     others = zip(reversed(cos.shape[:-1]), reversed(input.shape[:-1]), strict=False)
     fits = 0 < cos.dim() <= input.dim() and all(own == 1 or own == extent for own, extent in others)
