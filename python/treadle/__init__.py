@@ -109,6 +109,8 @@ __all__ = [
 # The original's top-level names that load at first use, and the submodule of each.
 _LAZY_NAMES: dict[str, str] = {
     "BSA": "block_sparse_attention",
+    "DSA": "deepseek_sparse_attention",
+    "NSA": "native_sparse_attention",
     **dict.fromkeys(("create_mask_plan", "flex_attn_func", "FlexAttentionFwd", "FlexAttentionBwd"), "flex_attention"),
     **dict.fromkeys(("hstu_attention_forward", "hstu_attention_backward"), "hstu_attention"),
     **dict.fromkeys(("HSTUFwdSm100", "HSTUBwdSm100"), "hstu_attention"),

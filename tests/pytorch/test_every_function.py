@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch_sparse_cases  # noqa: F401  # Adds its cases.
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch_cases import CASES, Maker, as_tuple, assert_close, assert_matches, results_and_gradients
 

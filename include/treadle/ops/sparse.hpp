@@ -442,7 +442,7 @@ class SparseOperations {
 
   /// Attention in which each query has its own list of keys for each head of K: INDICES [B, Hk or 1, Sq, n] names
   /// blocks of block_size tokens. An entry that is negative, outside the sequence or past COUNTS [B, Hk or 1, Sq, 1] is
-  /// masked. Without V, the values are the first value_features of K. See docs/sparse_attention.md. Returns O, Stats.
+  /// masked. Without V, the values are the first value_features of K. See docs/listed_attention.md. Returns O, Stats.
   std::array<TensorPtr, 2> sparse_attention(const TensorPtr& q, const TensorPtr& k, const TensorPtr& v,
                                             const TensorPtr& indices, Sparse_attention_attributes attributes) {
     attributes.record().set_input("Q", q);
@@ -505,7 +505,7 @@ class SparseOperations {
 
   /// Causal attention in three branches, weighted by GATES [B, H, Sq, 3]: over compressed keys, over the block_count
   /// blocks that those find the most important, and over a window. Compressed keys and values that are not given are
-  /// means. BRANCH_O and BRANCH_STATS are for the backward pass. See docs/sparse_attention.md. Returns O,
+  /// means. BRANCH_O and BRANCH_STATS are for the backward pass. See docs/listed_attention.md. Returns O,
   /// BLOCK_INDICES, BRANCH_O, BRANCH_STATS.
   std::array<TensorPtr, 4> native_sparse_attention(const TensorPtr& q, const TensorPtr& k, const TensorPtr& v,
                                                    const TensorPtr& gates,

@@ -55,7 +55,7 @@ def sparse_attention(
 ) -> list[tensor]:
     """Attention in which each query has its own list of keys for each head of K: INDICES [B, Hk or 1, Sq, n] names
     blocks of block_size tokens. An entry that is negative, outside the sequence or past COUNTS [B, Hk or 1, Sq, 1]
-    is masked. Without V, the values are the first value_features of K. See docs/sparse_attention.md.
+    is masked. Without V, the values are the first value_features of K. See docs/listed_attention.md.
 
     Returns O, Stats (or None).
     """
@@ -280,7 +280,7 @@ def native_sparse_attention(
 ) -> list[tensor]:
     """Causal attention in three branches, weighted by GATES [B, H, Sq, 3]: over compressed keys, over the block_count
     blocks that those find the most important, and over a window. Compressed keys and values that are not given are
-    means. BRANCH_O and BRANCH_STATS are for the backward pass. See docs/sparse_attention.md.
+    means. BRANCH_O and BRANCH_STATS are for the backward pass. See docs/listed_attention.md.
 
     Returns O, BLOCK_INDICES, BRANCH_O (or None), BRANCH_STATS (or None).
     """

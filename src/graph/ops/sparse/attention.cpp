@@ -116,7 +116,7 @@ extern const OpDef kSparseAttention{
     .summary =
         "Attention in which each query has its own list of keys for each head of K: INDICES [B, Hk or 1, Sq, n] names "
         "blocks of block_size tokens. An entry that is negative, outside the sequence or past COUNTS [B, Hk or 1, Sq, "
-        "1] is masked. Without V, the values are the first value_features of K. See docs/sparse_attention.md.",
+        "1] is masked. Without V, the values are the first value_features of K. See docs/listed_attention.md.",
     .inputs = sparse::inputs({input("PAGE_TABLE").optional()}),
     .attributes = sparse::attributes({attribute<bool>("generate_stats")}),
     .outputs = {"O", output("Stats").when([](const NodeReader& op) { return op.flag("generate_stats"); }),

@@ -326,7 +326,7 @@ extern const OpDef kNativeSparseAttention{
     .summary =
         "Causal attention in three branches, weighted by GATES [B, H, Sq, 3]: over compressed keys, over the "
         "block_count blocks that those find the most important, and over a window. Compressed keys and values that are "
-        "not given are means. BRANCH_O and BRANCH_STATS are for the backward pass. See docs/sparse_attention.md.",
+        "not given are means. BRANCH_O and BRANCH_STATS are for the backward pass. See docs/listed_attention.md.",
     .inputs = sparse::inputs({}),
     .attributes = sparse::attributes(
         {attribute<int64_t>("initial_blocks"), attribute<int64_t>("local_blocks"), attribute<bool>("is_training")}),
