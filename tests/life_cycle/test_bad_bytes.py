@@ -150,6 +150,8 @@ def mutant_of(text, rng):
 
 
 def run_if_small(g):
+    if "stack_pointers" in repr(g):  # It follows whatever addresses the mutant computes.
+        return
     tensors = json.loads(repr(g))["tensors"]
     spans = {
         t["uid"]: 1 + sum(max(n - 1, 0) * abs(step) for n, step in zip(t["dim"], t["stride"], strict=False))
