@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "graph/node_reader.h"
 #include "plan/explain.h"
 #include "plan/race.h"
 #include "plan/tunings.h"
@@ -178,6 +179,12 @@ void Planner::autotune(const Call& call) {
   const Context context{device_for(call.context), call.context.stream};
   if (!call.overrides.empty())
     fail(Status::INVALID_VALUE, "autotuning takes no overrides; build a graph with those shapes");
+  for (const Node& node : source().graph.nodes) {
+    const NodeReader op(source().graph, node);
+    if (op.has("PEER_STATS") && op.list_size("PEER_STATS") > 1)
+      op.fail(Status::GRAPH_NOT_SUPPORTED,
+              "it cannot be autotuned, as its GPUs would wait for calls that the others never make");
+  }
   if (is_capturing(context))
     fail(Status::GRAPH_EXECUTION_FAILED, "autotuning waits for its runs, so it cannot be captured; tune first");
   const Plan* winner = fastest_of(build_each(), context, call.buffers);
