@@ -6,6 +6,7 @@
 #include "plan/explain.h"
 #include "plan/race.h"
 #include "plan/tunings.h"
+#include "runtime/stream_memory.h"
 #include "support/error.h"
 #include "support/log.h"
 #include "support/parallel.h"
@@ -164,15 +165,17 @@ void Planner::execute(const Call& call) {
   if (call.overrides.empty()) return model.execute(context, call.buffers);
 
   const auto reshaped = reshaped_.get(model, filters(), call.overrides);
-  const bool size_is_known = call.buffers.bytes != nullptr && call.buffers.bytes[call.buffers.slots.size()] >= 0;
-  const int64_t reported = std::max<int64_t>(model.workspace_bytes(), largest_reported_workspace_);
-  if (!size_is_known && reshaped->workspace_bytes() > reported) {
-    fail(Status::INVALID_VARIANT_PACK,
-         "these shapes need {} bytes of workspace, but no more than {} were asked for; pass the "
-         "overrides to get_workspace_size",
-         reshaped->workspace_bytes(), reported);
-  }
-  reshaped->execute(context, call.buffers);
+  const size_t slots = call.buffers.slots.size();
+  const int64_t given = call.buffers.bytes != nullptr && call.buffers.bytes[slots] >= 0
+                            ? call.buffers.bytes[slots]
+                            : std::max<int64_t>(model.workspace_bytes(), largest_reported_workspace_);
+  if (reshaped->workspace_bytes() <= given) return reshaped->execute(context, call.buffers);
+
+  // Programs bring the built shape's workspace, since the original's seldom grows with the shape.
+  const StreamMemory workspace(context, reshaped->workspace_bytes());
+  std::vector<int64_t> bytes(slots + 1, -1);
+  if (call.buffers.bytes != nullptr) std::copy_n(call.buffers.bytes, slots, bytes.begin());
+  reshaped->execute(context, {call.buffers.slots, workspace.address(), bytes.data()});
 }
 
 void Planner::autotune(const Call& call) {

@@ -174,7 +174,7 @@ def test_overrides_that_disagree_are_named(device):
     layer.check(g, device.handle)
 
 
-def test_a_larger_shape_needs_its_own_workspace_query(device, rng):
+def test_a_larger_shape_runs_with_or_without_a_workspace_of_its_size(device, rng):
     def square_twice(size):
         g = device.graph()
         x = g.tensor([1, size, size], data_type=np.float32, uid=1)
@@ -185,13 +185,16 @@ def test_a_larger_shape_needs_its_own_workspace_query(device, rng):
     g, x = square_twice(8), rng.integers(-2, 3, (40, 40)).astype(np.float32)
     overrides = device.handle, [1, 2], [[1, 40, 40]] * 2, [[1600, 40, 1]] * 2
     y, source, result = np.zeros_like(x), layer.upload(device.handle, x), layer.upload(device.handle, x)
-    workspace = treadle.DeviceMemory(device.handle, g.get_workspace_size())
-    with pytest.raises(ValueError, match="pass the overrides to get_workspace_size"):
+    for query in ((), overrides):
+        size = g.get_workspace_size(*query)
+        guarded = np.full(size + 2**16, 7, np.uint8)
+        workspace = layer.upload(device.handle, guarded)
+        result.write(np.zeros_like(x))
         g.execute({1: source.address, 2: result.address}, workspace.address, *overrides)
-    workspace = treadle.DeviceMemory(device.handle, g.get_workspace_size(*overrides))
-    g.execute({1: source.address, 2: result.address}, workspace.address, *overrides)
-    result.read(y)
-    assert np.array_equal(y, x @ x @ x)
+        result.read(y)
+        workspace.read(guarded)
+        assert np.array_equal(y, x @ x @ x) and np.all(guarded[size:] == 7)
+        assert np.any(guarded != 7) == bool(query)
 
 
 @on_gpus
