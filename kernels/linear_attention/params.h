@@ -51,7 +51,7 @@ struct Problem {
   Sequences sequences;
   int heads, rows, columns;
   double scale;
-  Tokens log_decay, strength;
+  Tokens log_decay, strength, skip;
 };
 
 struct ForwardProblem : Problem {

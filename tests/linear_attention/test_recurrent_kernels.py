@@ -91,14 +91,21 @@ def test_any_strides_and_wide_offsets(device):
     problem.check(device, ENGINE)
 
 
-def test_a_decode_step_updates_its_state_in_place_with_no_workspace(device):
-    problem = Problem("gdn", [1] * 3, heads=(1, 1, 2), sizes=(128, 128), dtype=BF16, use_qk_l2norm=True)
+@pytest.mark.parametrize("sizes", [(128, 128), (20, 40)])
+@pytest.mark.parametrize("op", FAMILY)
+def test_a_decode_step_is_one_kernel_that_updates_its_states_in_place(device, op, sizes):
+    options = {"given": (*STATES, "D", "dt_bias")} if op == "mamba2" else GATES
+    problem = Problem(op, [1] * 3, heads=(1, 1, 2), sizes=sizes, dtype=BF16, **options)
     problem.is_batched = True
     g = device.graph()
     outputs = problem.add_to(g)
     g.output(outputs["final_state"], in_place_of=problem.tensors["initial_state"])
     problem.compare(dict(zip(outputs, g.run(*outputs.values(), engine=ENGINE), strict=True)))
-    assert g.get_workspace_size() == 0
+    assert not device.is_gpu or (g.get_workspace_size() == 0 and g.explain().count("\nkernel ") == 1)
+
+
+def test_a_decode_step_may_hold_a_longer_sequence(device):
+    with_every_option("kda", [1, 0, 13, 1], heads=(1, 1, 2), sizes=(20, 40), dtype=BF16).check(device, ENGINE)
 
 
 @pytest.mark.parametrize("lengths", [[1] * 4, [70, 3, 0, 20]])

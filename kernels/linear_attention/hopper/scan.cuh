@@ -127,7 +127,9 @@ class Scan {
     using Last = Conditional<kIsReversed, typename Config::InitialGradient, typename Config::FinalState>;
     const Pass& pass = kIsReversed ? p_.reverse : p_.forward;
     const int first_row = first_row_ + slice * kSlice;
-    StateSlice<Config> state;
+    const Tokens& skip = p_.skip;
+    StateSlice<Config> state(!Config::kErases && skip.data ? load_element<float>(skip.data, head_ * skip.head_stride)
+                                                           : 0);
     state.template load<First>(pass.first_state, place_of(p_, sequence_, head_, first_row));
 
     for (int position = 0; position < chunks(); ++position) {

@@ -45,6 +45,9 @@ class StateSlice {
   using Rounded = RegisterOperand<T, Config::kColumns>;
   using Operand = RegisterOperand<T, kChunkTokens>;
 
+  /// `skip` is the factor with which a value goes straight to the output, if nothing is erased.
+  TREADLE_DEVICE explicit StateSlice(float skip) : skip_(skip) {}
+
   template <class Element>
   TREADLE_DEVICE void load(const States& states, const StatePlace& place) {
     state_ = {};
@@ -84,6 +87,7 @@ class StateSlice {
       decay(chunk);
       o = chunk.weighted(o, Factor::kRead);
     });
+    add_skipped(o, written);
 
     Operand plain = to_operand<T>(written), weighted = to_operand<T>(chunk.weighted(written, Factor::kWrite));
     wgmma::fence(o, state_, plain, weighted);
@@ -125,6 +129,7 @@ class StateSlice {
     gradient = chunk.weighted(gradient, Factor::kWrite);
 
     Operand d_o = load_operand_transposed(chunk.values);
+    add_skipped(gradient, to_floats(d_o));
     Operand read = to_operand<T>(chunk.weighted(to_floats(d_o), Factor::kRead));
     wgmma::fence(gradient, state_, d_o, read);
     wgmma::issue(gradient, d_o, wgmma::transposed(chunk.record.reads()));
@@ -163,6 +168,10 @@ class StateSlice {
     }
   }
 
+  TREADLE_DEVICE void add_skipped(Square& sums, const Square& values) const {
+    if constexpr (!Config::kErases) sums = make_fragment([&](int i) { return sums[i] + skip_ * values[i]; });
+  }
+
   TREADLE_DEVICE void decay(const Loaded& chunk) {
     if constexpr (Config::kDecaysColumns) {
       const State factors = along_rows<Config::kColumns>(chunk.record[Factor::kDecay]);
@@ -190,6 +199,7 @@ class StateSlice {
   }
 
   State state_;
+  float skip_;
 };
 
 }  // namespace treadle::kernels::linear::hopper

@@ -66,7 +66,10 @@ class Recurrent {
     for (int64_t row = 0; row < anchor_.rows; ++row) {
       Vector& state = state_[row];
       if (!anchor_.is_reversed) decay(row);
-      const auto read_out = [&] { o_[row] = (state * q_).sum() * static_cast<Real>(anchor_.scale); };
+      const auto read_out = [&] {
+        o_[row] = (state * q_).sum() * static_cast<Real>(anchor_.scale);
+        if (anchor_.skip) o_[row] += skip_[0] * v_[row];
+      };
       if (anchor_.probe) recalled_[row] = (state * probe_).sum();
       if (anchor_.o && anchor_.reads_first) read_out();
       if (anchor_.extra_k) state += extra_v_[row] * extra_k_;
@@ -111,6 +114,7 @@ class Recurrent {
     load(anchor_.q, q_);
     load(anchor_.v, v_);
     load(anchor_.strength, strength_);
+    if (anchor_.skip) read(*anchor_.skip, offset_of(*anchor_.skip, 0), skip_);
     load(anchor_.log_decay, decay_);
     load(anchor_.probe, probe_);
     load(anchor_.extra_k, extra_k_);
@@ -147,7 +151,7 @@ class Recurrent {
   const Addresses& addresses_;
   int64_t head_ = 0;
   std::vector<Vector> state_;
-  Vector q_, k_, probe_, extra_k_, extra_v_;
+  Vector q_, k_, skip_, probe_, extra_k_, extra_v_;
   Vector v_ = Vector::Zero(anchor_.rows), o_ = v_, recalled_ = v_;
   Vector strength_ = Vector::Ones(1), decay_ = strength_;
   std::array<OtherReal, Recurrence::kMostFeatures> other_{};
@@ -165,7 +169,7 @@ void run(const LinearAttention& anchor, const Addresses& addresses) {
 
 Offer offer(const Step& step, const Target& /*target*/) {
   const auto* anchor = step.anchor<LinearAttention>();
-  if (anchor == nullptr) return {};
+  if (anchor == nullptr || anchor->gates) return {};
   const auto call = [anchor](const Addresses& addresses) {
     anchor->real == Dtype::kFloat64 ? run<double>(*anchor, addresses) : run<float>(*anchor, addresses);
   };

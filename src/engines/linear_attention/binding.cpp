@@ -54,6 +54,8 @@ void fill(Binder& binder, device::Problem& member, const Recurrence& recurrence)
   member.scale = recurrence.scale;
   fill(binder, member.log_decay, recurrence.log_decay, heads);
   fill(binder, member.strength, recurrence.strength, heads);
+  fill(binder, member.skip, recurrence.skip, heads);
+  member.skip.token_stride = 0;
 }
 
 std::string_view element_of(const std::optional<View>& view) {

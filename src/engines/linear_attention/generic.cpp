@@ -1,7 +1,8 @@
-// The engine of kernels/linear_attention/generic.cuh.
+// The engine of kernels/linear_attention/generic.
 #include <algorithm>
 #include <bit>
 
+#include "engines/fusion.h"
 #include "engines/linear_attention/binding.h"
 
 namespace treadle::linear {
@@ -15,6 +16,7 @@ GenericShape shape_of(const LinearAttention& anchor) {
 }
 
 bool decays_columns(const LinearAttention& anchor) {
+  if (anchor.gates) return anchor.gates->dims[2] > 1;
   return anchor.log_decay && !anchor.has_one_decay() && !anchor.decays_rows;
 }
 
@@ -27,7 +29,7 @@ int shared_bytes(const LinearAttention& anchor) {
   const GenericShape shape = shape_of(anchor);
   const int64_t for_columns =
       1 + count({anchor.q.has_value(), anchor.probe.has_value(), anchor.extra_k.has_value(), decays_columns(anchor)});
-  constexpr int kMostForRows = 4;
+  constexpr int kMostForRows = 5;
   return static_cast<int>(
       bytes_of(anchor.real, shape.tokens() * (for_columns * shape.width + kMostForRows * shape.rows())));
 }
@@ -57,12 +59,20 @@ KernelCall call_of(const LinearAttention& anchor) {
     tensor.feature_stride = 0;
   };
   repeat_for_rows(params.strength);
+  repeat_for_rows(params.skip);
   if (anchor.has_one_decay()) repeat_for_rows(params.log_decay);
 
+  Arguments arguments = binder.arguments();
+  append_operands(arguments, anchor.gates.value_or(Expression{}));
+
+  const auto gate_type = [&](const std::optional<View>& gate) {
+    return anchor.gates ? kernel_type(anchor.real) : element_of(gate);
+  };
   StructWriter config("Config");
+  config.type("Gates", anchor.gates ? "GateFunction" : "linear::NoGates").type("Skip", element_of(anchor.skip));
   config.type("Real", anchor.real).type("Q", element_of(anchor.q)).type("K", anchor.k.dtype);
-  config.type("V", element_of(anchor.v)).type("Strength", element_of(anchor.strength)).type("O", element_of(anchor.o));
-  config.type(decays_columns(anchor) ? "ColumnDecay" : "RowDecay", element_of(anchor.log_decay));
+  config.type("V", element_of(anchor.v)).type("Strength", gate_type(anchor.strength)).type("O", element_of(anchor.o));
+  config.type(decays_columns(anchor) ? "ColumnDecay" : "RowDecay", gate_type(anchor.log_decay));
   config.type(decays_columns(anchor) ? "RowDecay" : "ColumnDecay", element_of(std::nullopt));
   config.type("InitialState", element_of(anchor.initial_state)).type("FinalState", element_of(anchor.final_state));
   config.type("ExtraK", element_of(anchor.extra_k)).type("ExtraV", element_of(anchor.extra_v));
@@ -71,13 +81,14 @@ KernelCall call_of(const LinearAttention& anchor) {
   config.constant("kErases", anchor.erases).constant("kNormalizes", anchor.normalizes);
   config.constant("kIsReversed", anchor.is_reversed).constant("kReadsFirst", anchor.reads_first);
   config.constant("kHasCheckpoints", anchor.checkpoints.has_value());
-  return {kernel_source("generic_linear_attention", "linear_attention/generic.cuh", config.str(),
+  const std::string gates = anchor.gates ? fusion_source("GateFunction", *anchor.gates) : "";
+  return {kernel_source("generic_linear_attention", "linear_attention/generic/kernel.cuh", gates + config.str(),
                         "linear::Generic<Config>"),
           {.blocks = std::max<int64_t>(blocks_of(anchor), 1),  // With no sequences, there may be tokens to clear.
            .threads = GenericShape::kThreads,
            .shared_bytes = shared_bytes(anchor),
            .starts_early = true,
-           .arguments = binder.arguments()}};
+           .arguments = std::move(arguments)}};
 }
 
 double microseconds(const LinearAttention& anchor, const Target& target) {

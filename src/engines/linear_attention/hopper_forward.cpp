@@ -33,7 +33,7 @@ Candidate candidate_for(const LinearAttention& anchor, Chunked problem, ScanOpti
 
 Offer offer(const Step& step, const Target& target) {
   const auto* anchor = step.anchor<LinearAttention>();
-  if (anchor == nullptr || anchor->serves_gradients() || !anchor->log_decay) return {};
+  if (anchor == nullptr || anchor->serves_gradients() || anchor->gates) return {};
   if (const std::string reason = obstacle(*anchor, {*anchor->o}); !reason.empty()) return decline("{}", reason);
   const Chunked problem(*anchor, target);
   const bool can_fuse = anchor->has_one_decay();

@@ -13,7 +13,8 @@ std::vector<BufferId> buffers(std::initializer_list<std::optional<View>> views, 
 }
 
 std::vector<BufferId> inputs_of(const Recurrence& r) {
-  return buffers({r.sequences.offsets, r.q, r.k, r.v, r.log_decay, r.strength, r.initial_state, r.state_indices});
+  return buffers(
+      {r.sequences.offsets, r.q, r.k, r.v, r.log_decay, r.strength, r.skip, r.initial_state, r.state_indices});
 }
 
 std::string sizes_of(const Recurrence& r) {
@@ -26,7 +27,14 @@ std::string LinearAttention::describe() const {
   return format("{}linear attention of {}", is_reversed ? "reversed " : "", sizes_of(*this));
 }
 
-std::vector<BufferId> LinearAttention::reads() const { return buffers({extra_k, extra_v, probe}, inputs_of(*this)); }
+std::vector<BufferId> LinearAttention::reads() const {
+  std::vector<BufferId> all = buffers({extra_k, extra_v, probe}, inputs_of(*this));
+  if (!gates) return all;
+  for (const Operand& operand : gates->operands) {
+    if (operand.is_memory() || operand.role == Operand::Role::kHostValue) all.push_back(operand.view.buffer);
+  }
+  return all;
+}
 
 std::vector<BufferId> LinearAttention::writes() const { return buffers({o, final_state, recalled, checkpoints}); }
 

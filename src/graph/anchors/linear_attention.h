@@ -13,7 +13,7 @@ struct Sequences {
 };
 
 /// A state S has a row for each feature of v and a column for each of k. A token does
-///   S *= exp(log_decay);  S += strength * (v - S k, if it erases; else v) k^T;  o = scale * S q.
+///   S *= exp(log_decay);  S += strength * (v - S k, if it erases; else v) k^T;  o = scale * S q + skip * v.
 /// Tensors of tokens are [tokens, heads, features]; neighbouring heads share where a tensor has fewer than the state.
 /// States are [sequences, heads, rows, columns].
 struct Recurrence {
@@ -26,6 +26,7 @@ struct Recurrence {
   std::optional<View> q, v;
   std::optional<View> log_decay;  ///< One feature, or one for each column.
   std::optional<View> strength;   ///< One feature.
+  std::optional<View> skip;       ///< The same for all tokens and features. Only without erasing.
   std::optional<View> initial_state;
   /// Of each sequence, int32 or int64. With one that is out of range, the state starts from zero and is not stored.
   std::optional<View> state_indices;
@@ -40,6 +41,8 @@ struct Recurrence {
 
 struct LinearAttention : Anchor, Recurrence {
   std::optional<View> o, final_state;
+  /// Yields log_decay and strength, in place of those tensors, over the dims of the former. Only for `specialize`.
+  std::optional<Expression> gates;
 
   // The rest serves gradients, which are recurrences of the same kind.
 

@@ -77,10 +77,10 @@ Operands operands_of(Lowering& op, Layer& layer, const Gate& log_decay, const Ga
           .normalizes = op.flag("use_qk_l2norm")};
 }
 
-void lower_forward(Lowering& op) {
+void lower_forward(Lowering& op, Method method) {
   Layer layer(op, kRoles);
   const Gate log_decay = log_decay_of(op, layer), strength = strength_of(op, layer);
-  layer.out_tokens("O", layer.attend(operands_of(op, layer, log_decay, strength), op.tensor("O").dtype));
+  layer.out_tokens("O", layer.attend(operands_of(op, layer, log_decay, strength), op.tensor("O").dtype, method));
 }
 
 void lower_backward(Lowering& op, Method method) {
@@ -130,7 +130,12 @@ OpDef forward_op(OpDef op, std::initializer_list<std::pair<AttributeDef, std::st
   auto& setters = op.spellings.cpp_setters;
   setters.insert(setters.end(), {"set_output_final_state(output_final_state)", "set_state_indices(STATE_INDICES)"});
   op.outputs = {"O", output("FINAL_STATE").when(wants_final_state), output("STATE_CHECKPOINTS").when(has_checkpoints)};
-  op.decompose = lower_forward;
+  op.decompose = [](Lowering& node) { lower_forward(node, Method::kGeneral); };
+  op.specialize = [](Lowering& node) {
+    if (!is_decode_step(node, kRoles)) return false;
+    lower_forward(node, Method::kFused);
+    return true;
+  };
   return op;
 }
 
@@ -145,7 +150,7 @@ OpDef backward_op(OpDef op, std::initializer_list<std::pair<AttributeDef, std::s
                 output("D_INITIAL_STATE").when(has_initial_state),
                 output("D_A_LOG").when(has_safe_gate),
                 output("D_DT_BIAS").when(has_safe_gate)};
-  op.decompose = [](Lowering& node) { lower_backward(node, Method::kByRecurrences); };
+  op.decompose = [](Lowering& node) { lower_backward(node, Method::kGeneral); };
   op.specialize = [](Lowering& node) {
     lower_backward(node, Method::kFused);
     return true;

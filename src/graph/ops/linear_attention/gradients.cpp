@@ -95,7 +95,8 @@ Gradients Layer::gradients_by_recurrences(const Operands& x, Value d_o) {
   if (forward.initial_state) backward.final_state = allocate(real_, state_dims());
   const Value d_written = recall(backward);
   if (forward.initial_state) d.initial_state = builder_.load(*backward.final_state);
-  d.v = masked(d_written * x.strength);
+  const Value of_residual = d_written * x.strength;
+  d.v = masked(x.skip ? of_residual + x.skip * d_o : of_residual);
   d.strength = masked(sum(d_written * residual, kFeatures));
 
   // q and k need products with the transposes of S and D. Both can now be rebuilt without recalling anything.

@@ -1,8 +1,20 @@
 #include "graph/ops/linear_attention/layer.h"
 
+#include "graph/scale_tiles.h"
+
 namespace treadle::linear {
 
 Value softplus(Value x) { return maximum(x, 0) + apply(Function::kLog1p, {exp(-abs(x))}); }
+
+bool is_decode_step(const NodeReader& op, Roles roles) {
+  constexpr int kMostTokens = 4;
+  const Sizes sizes(op, roles);
+  // With work before them too, the gates could be more than one expression holds.
+  bool has_only_inputs = true;
+  for (const char* port : {"G", "BETA", "DT", "A", "A_LOG", "DT_BIAS"})
+    has_only_inputs = has_only_inputs && !(op.has(port) && (op.tensor(port).is_virtual || is_tiled(op.tensor(port))));
+  return has_only_inputs && !op.flag("batch_invariant") && volume(sizes.token_dims) <= kMostTokens * sizes.sequences;
+}
 
 Layer::Layer(Lowering& op, Roles roles)
     : Sizes(op, roles),
@@ -46,6 +58,7 @@ std::optional<View> Layer::state(std::string_view port) {
 }
 
 Recurrence Layer::recurrence(const Operands& x) {
+  const auto stored = [&](Value value) { return value ? std::optional(builder_.stored(value)) : std::nullopt; };
   return {.sequences = sequences_,
           .heads = heads,
           .rows = value_size,
@@ -53,8 +66,9 @@ Recurrence Layer::recurrence(const Operands& x) {
           .k = builder_.stored(x.k),
           .q = builder_.stored(x.q),
           .v = builder_.stored(x.v),
-          .log_decay = builder_.stored(x.log_decay),
-          .strength = builder_.stored(x.strength),
+          .log_decay = stored(x.log_decay),
+          .strength = stored(x.strength),
+          .skip = stored(x.skip),
           .initial_state = state("INITIAL_STATE"),
           .scale = x.scale,
           .erases = x.erases,
@@ -62,8 +76,12 @@ Recurrence Layer::recurrence(const Operands& x) {
           .is_batch_invariant = op_.flag("batch_invariant")};
 }
 
-Value Layer::attend(const Operands& x, Dtype dtype) {
+Value Layer::attend(Operands x, Dtype dtype, Method method) {
   const auto anchor = std::make_shared<LinearAttention>();
+  if (method == Method::kFused) {
+    anchor->gates = builder_.function(x.log_decay.dims(), {}, {x.log_decay, x.strength});
+    x.log_decay = x.strength = {};
+  }
   static_cast<Recurrence&>(*anchor) = recurrence(x);
   anchor->o = allocate_tokens(dtype, value_size);
   if (op_.has("FINAL_STATE")) anchor->final_state = op_.destination("FINAL_STATE");

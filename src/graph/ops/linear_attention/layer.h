@@ -42,14 +42,18 @@ struct Operands {
   Value q, k, v, log_decay, strength;
   double scale = 1;
   bool erases = false, normalizes = false;
+  Value skip;
 };
 
 struct Gradients {
   Value q, k, v, log_decay, strength, initial_state;
 };
 
-/// How Layer::gradients finds them.
-enum class Method { kFused, kByRecurrences };
+/// What an op's `specialize` asks for, or what every device can do.
+enum class Method { kFused, kGeneral };
+
+/// Whether there are so few tokens that the launch of a kernel for the gates would cost more than their arithmetic.
+bool is_decode_step(const NodeReader& op, Roles roles);
 
 class Layer : public Sizes {
  public:
@@ -67,8 +71,8 @@ class Layer : public Sizes {
   /// Zero for tokens in no sequence, whose inputs may hold anything.
   Value masked(Value value);
 
-  /// Returns o, and sets FINAL_STATE.
-  Value attend(const Operands& x, Dtype dtype);
+  /// Returns o, and sets FINAL_STATE. If fused, the kernel computes the gates.
+  Value attend(Operands x, Dtype dtype, Method method);
   /// Sets D_INITIAL_STATE. The gradients have the dims of the operands, and are masked.
   Gradients gradients(const Operands& x, Value d_o, Method method);
 

@@ -42,7 +42,12 @@ Operands operands_of(Lowering& op, Layer& layer) {
   Value step = unbounded_step(op, layer);
   if (op.has("dt_min")) step = maximum(step, op.number(op.get<double>("dt_min")));
   if (op.has("dt_max")) step = minimum(step, op.number(op.get<double>("dt_max")));
-  return {layer.tokens("C"), layer.tokens("B"), layer.tokens("X"), step * layer.parameter("A"), step};
+  return {.q = layer.tokens("C"),
+          .k = layer.tokens("B"),
+          .v = layer.tokens("X"),
+          .log_decay = step * layer.parameter("A"),
+          .strength = step,
+          .skip = op.has("D") ? layer.parameter("D") : Value{}};
 }
 
 /// The tuned kernels take and give only X's type, if that has 16 bits.
@@ -50,18 +55,12 @@ Dtype inner_dtype(const Lowering& op) {
   return is_16_bit_float(op.tensor("X").dtype) ? op.tensor("X").dtype : op.compute_dtype();
 }
 
-Value ungated_output(Lowering& op, Layer& layer, const Operands& x) {
-  const Value y = layer.attend(x, inner_dtype(op));
-  return op.has("D") ? y + x.v * layer.parameter("D") : y;
-}
-
-void lower_forward(Lowering& op) {
+void lower_forward(Lowering& op, Method method) {
   Layer layer(op, kRoles);
   const Operands x = operands_of(op, layer);
-  if (!op.has("D") && !op.has("Z")) return layer.out_tokens("O", layer.attend(x, op.tensor("O").dtype));
-  Value y = ungated_output(op, layer, x);
-  if (op.has("Z")) y = y * layer.real_tokens("Z") * sigmoid(layer.real_tokens("Z"));
-  layer.out_tokens("O", layer.masked(y));
+  if (!op.has("Z")) return layer.out_tokens("O", layer.attend(x, op.tensor("O").dtype, method));
+  const Value y = layer.attend(x, inner_dtype(op), method), z = layer.real_tokens("Z");
+  layer.out_tokens("O", layer.masked(y * z * sigmoid(z)));
 }
 
 void lower_backward(Lowering& op, Method method) {
@@ -69,7 +68,7 @@ void lower_backward(Lowering& op, Method method) {
   const Operands x = operands_of(op, layer);
   Value d_y = layer.tokens("DO");
   if (op.has("Z")) {
-    const Value y = ungated_output(op, layer, x);
+    const Value y = layer.attend(x, inner_dtype(op), Method::kGeneral);
     const Value z = layer.real_tokens("Z"), opening = sigmoid(z);
     layer.out_tokens("DZ", layer.masked(d_y * y * opening * (1 + z * (1 - opening))));
     d_y = cast(d_y * z * opening, inner_dtype(op));
@@ -77,7 +76,7 @@ void lower_backward(Lowering& op, Method method) {
   const Gradients d = layer.gradients(x, d_y, method);
   layer.out_tokens("DB", d.k);
   layer.out_tokens("DC", d.q);
-  layer.out_tokens("DX", op.has("D") ? layer.masked(d.v + d_y * layer.parameter("D")) : d.v);
+  layer.out_tokens("DX", d.v);
   layer.out_parameter("DD", d_y * layer.real_tokens("X"));
 
   Value d_step = d.strength + d.log_decay * layer.parameter("A");
@@ -117,7 +116,13 @@ extern const OpDef kMamba2{
                          "set_dt_softplus(dt_softplus)", "set_dt_min(dt_min)", "set_dt_max(dt_max)",
                          "set_batch_invariant(batch_invariant)", "set_state_indices(STATE_INDICES)"}},
     .infer = linear::infer,
-    .decompose = linear::lower_forward,
+    .decompose = [](Lowering& op) { linear::lower_forward(op, linear::Method::kGeneral); },
+    .specialize =
+        [](Lowering& op) {
+          if (!linear::is_decode_step(op, linear::kRoles)) return false;
+          linear::lower_forward(op, linear::Method::kFused);
+          return true;
+        },
 };
 
 extern const OpDef kMamba2Backward{
@@ -140,7 +145,7 @@ extern const OpDef kMamba2Backward{
                                   "set_initial_state(INITIAL_STATE)", "set_d_final_state(D_FINAL_STATE)",
                                   "set_dt_softplus(dt_softplus)", "set_dt_min(dt_min)", "set_dt_max(dt_max)"}},
     .infer = linear::infer,
-    .decompose = [](Lowering& op) { linear::lower_backward(op, linear::Method::kByRecurrences); },
+    .decompose = [](Lowering& op) { linear::lower_backward(op, linear::Method::kGeneral); },
     .specialize =
         [](Lowering& op) {
           linear::lower_backward(op, linear::Method::kFused);
