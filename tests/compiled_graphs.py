@@ -233,6 +233,14 @@ def native_sparse_attention(g):
     return g.native_sparse_attention(g.tensor([1, 64, 16384, 128]), *keys, g.tensor([1, 64, 16384, 3]))
 
 
+@case(kda=())
+def linear_decode(g):
+    q, k, v, gate = (g.tensor([64, 1, 32, 128]) for _ in range(4))
+    state, a_log, bias = (g.tensor(dims, data_type=types.FLOAT) for dims in ([64, 32, 128, 128], [32], [32, 128]))
+    options = dict.fromkeys(["output_final_state", "use_qk_l2norm", "use_beta_sigmoid", "safe_gate"], True)
+    return g.kda(q, k, v, gate, g.tensor([64, 1, 32]), None, state, a_log, bias, **options)
+
+
 @case(narrow=(128,), wide=(8192,))
 def rms_norm(g, width):
     return g.rmsnorm(phase.TRAINING, g.tensor([16384, width]), g.tensor([1, width]), epsilon=1e-5)

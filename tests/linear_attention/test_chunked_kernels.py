@@ -32,6 +32,7 @@ def test_packed_sequences_with_empty_ones_and_unused_tokens(device, op):
     check_every_plan(device, usual(op, LENGTHS, unused=(3, 70)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", BOTH_PASSES)
 def test_small_heads_in_a_batch_without_states(device, op):
     problem = Problem(op, [100] * 2, given=(), **SMALL)
@@ -59,6 +60,14 @@ def test_strengths_of_zero_and_below_have_their_gradients(device, op):
     problem = usual(op, [100])
     problem.inputs["beta"][::3] = 0
     problem.inputs["beta"][1::9] = -0.1
+    problem.check(device, ENGINE)
+
+
+@pytest.mark.parametrize("op", ["gdn", "gdn_bwd"])
+def test_tokens_of_zeros_survive_normalisation(device, op):
+    problem = usual(op, [70])
+    for name in {"q", "k", "v", "dO"} & set(problem.inputs):
+        problem.inputs[name][20:30] = 0
     problem.check(device, ENGINE)
 
 
@@ -96,10 +105,12 @@ def test_query_heads_that_share_keys_and_values(device, op):
     usual(op, [70], heads=(4, 2, 2)).check(device, ENGINE)
 
 
+@pytest.mark.slow
 def test_values_of_three_slices(device):
     Problem("gdn", [130], heads=(1, 1, 1), sizes=(64, 136), dtype=F16).check(device, ENGINE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", ["gdn_bwd", "kda_bwd", "mamba2", "mamba2_bwd"])
 def test_every_option_with_many_heads_to_a_key(device, op):
     options = {"safe_gate": True, "use_beta_sigmoid": True}
@@ -128,3 +139,15 @@ def test_offsets_in_no_order_touch_nothing_outside_the_tensors(device, op):
 @pytest.mark.parametrize("op", BOTH_PASSES)
 def test_long_sequences_with_many_heads(device, op):
     check_every_plan(device, usual(op, [1500, 777], heads=(2, 2, 4)))
+
+
+@pytest.mark.parametrize(("op", "most"), [("gdn", 0.5), ("kda", 2), ("gdn_bwd", 3), ("kda_bwd", 4)])
+def test_the_workspace_is_in_proportion_to_the_tokens_however_they_are_cut(device, op, most):
+    """`most` is in KB for each token and head, with long sequences. Short ones may take 16 times that."""
+    for lengths, factor in [([4096], 1), ([16] * 256, 16), ([1] * 4096, 16)]:
+        g = device.graph()
+        for output in usual(op, lengths, heads=(1, 1, 1), given=()).add_to(g).values():
+            g.output(output)
+        g.create_execution_plans()
+        sizes = map(g.get_workspace_size_plan_at_index, range(g.get_execution_plan_count()))
+        assert max(sizes) <= factor * most * 1024 * 4096

@@ -25,15 +25,24 @@ def test_packed_sequences_with_empty_ones_and_unused_tokens(device, op):
     Problem(op, LENGTHS, heads=(2, 2, 4), sizes=(24, 40), unused=(2, 3)).check(device, ENGINE)
 
 
+@pytest.mark.devices("cpu")
+@pytest.mark.parametrize("op", BOTH_PASSES)
+def test_every_option_on_the_cpu(device, op):
+    with_every_option(op, heads=(2, 2, 4), unused=(1, 2)).check(device)
+
+
 def test_gradients_of_packed_sequences(device):
     Problem("kda_bwd", LENGTHS, unused=(2, 3)).check(device, ENGINE)
 
 
+@pytest.mark.slow
+@pytest.mark.devices("emulated", "cuda")
 @pytest.mark.parametrize("op", BOTH_PASSES)
-def test_every_option_with_shared_keys(device, op):
+def test_every_option_on_a_gpu(device, op):
     with_every_option(op, heads=(2, 2, 4), unused=(1, 2)).check(device, ENGINE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", BOTH_PASSES)
 def test_a_batch_without_offsets_or_states(device, op):
     problem = Problem(op, [11] * 3, given=())
@@ -41,17 +50,20 @@ def test_a_batch_without_offsets_or_states(device, op):
     problem.check(device, ENGINE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", ["gdn", "kda_bwd"])
 def test_query_heads_that_share_keys_and_values(device, op):
     options = GATES | {"allow_neg_eigval": True, "scale": 0.7}
     Problem(op, LENGTHS, heads=(6, 2, 3), **options).check(device, ENGINE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", BOTH_PASSES)
 def test_double_precision(device, op):
     with_every_option(op, dtype=F64).check(device, ENGINE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "sizes"), [(F16, (1, 7)), (BF16, (130, 33)), (E4M3, (64, 16)), (F32, (512, 9))])
 def test_types_and_head_sizes(device, dtype, sizes):
     Problem("kda", [9, 3], sizes=sizes, dtype=dtype).check(device, ENGINE)

@@ -79,11 +79,19 @@ class StateSlice {
     Rounded rounded = to_operand<T>(state_);
     Square written, o;
     wgmma::fence(rounded, written, o);
-    if constexpr (Config::kErases) wgmma::issue(written, rounded, chunk.tile_for(Factor::kRecall), false);
+    if constexpr (Config::kErases) {
+      wgmma::issue(written, rounded, chunk.tile_for(Factor::kRecall), false);
+      wgmma::commit();
+    }
     wgmma::issue(o, rounded, chunk.tile_for(Factor::kRead), false);
     wgmma::commit();
-    wgmma::wait<0>(rounded, written, o);
+    // Going on before O's product is done takes more registers. Two warpgroups lack those, but fill each other's gaps.
+    constexpr bool kOverlaps = Config::kErases && Config::kSlices == 1;
+    wgmma::wait<kOverlaps>(written);
+    if constexpr (!kOverlaps) wgmma::pin(rounded);
     solve(chunk, written, [&] {
+      if constexpr (kOverlaps) wgmma::wait<1>(rounded);
+      wgmma::pin(o);
       decay(chunk);
       o = chunk.weighted(o, Factor::kRead);
     });
