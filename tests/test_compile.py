@@ -43,8 +43,13 @@ def complaints(plan):
     ]
 
 
+SLOW_GRAPHS = ["linear_kda", "linear_kda_bwd", "linear_mamba2", "linear_mamba2_bwd"]
+
+
 @each_compiler
-@pytest.mark.parametrize("graph", compiled_graphs.GRAPHS)
+@pytest.mark.parametrize(
+    "graph", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW_GRAPHS)) for name in compiled_graphs.GRAPHS]
+)
 def test_tuned_kernels_compile_cleanly(graph, major, slow):
     plans = explain(graph, major, *["--every-plan"] * slow)
     assert not re.search(r"^step .* runs on generic_(matmul|attention)", plans[0], re.MULTILINE), plans[0]
