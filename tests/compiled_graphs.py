@@ -54,6 +54,23 @@ def block_scaled_matmul(g):
     ]
 
 
+@case(unaligned=())
+def vector_product(g):
+    return [g.matmul(g.tensor([1, 3, 4099]), weights(g, 4099, 8191))]
+
+
+@case(uint8=())
+def integer_matmul(g):
+    a, b = g.tensor([1, 4096, 4096], data_type=types.UINT8), weights(g, 4096, 4096, types.INT8)
+    return [g.matmul(a, b, compute_data_type=types.INT32).set_data_type(types.INT32)]
+
+
+@case(int4=(types.INT4,), int8=(types.INT8,))
+def narrow_weights(g, dtype):
+    scaled = g.block_scale_dequantize(weights(g, 8192, 28672, dtype), weights(g, 64, 28672), [128, 1])
+    return [g.matmul(g.tensor([1, 16, 8192]), scaled.set_data_type(types.BFLOAT16))]
+
+
 @case(forward=())
 def moe(g):
     choices = g.tensor([8192, 8], data_type=types.INT32), g.tensor([8192, 8], data_type=types.FLOAT)

@@ -17,6 +17,7 @@ DTYPES = {
     "Float8E5M2": ml_dtypes.float8_e5m2,
     "float": np.float32,
     "int8_t": np.int8,
+    "uint8_t": np.uint8,
     "int32_t": np.int32,
 }
 

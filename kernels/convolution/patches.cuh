@@ -62,7 +62,7 @@ class PatchLoader : public ImageLoader<T> {
             ptx::mbarrier_arrive_expect_bytes(stage.full, filter.lines * matmul::kDepthBytes);
             this->template copy<T::kMajorB>(ring.b[stage], filter, depth, stage.full);
           }
-          unfold(ring.a[stage], window, depth, warp, stage.full);
+          unfold(ring.a[stage], window, depth, warp, stage);
         }
       });
     } else {
@@ -75,7 +75,7 @@ class PatchLoader : public ImageLoader<T> {
           const Pixel box = Pixel::numbered<kBoxBits>(this->windows(), depth);
           this->copy_box(0, ring.a[stage], Coordinates{{work.row}}.moved<false>(this->windows(), box), stage.full);
         }
-        with_patch(depth, warp, [&](uint32_t window) { unfold(ring.b[stage], window, work.column, warp, stage.full); });
+        with_patch(depth, warp, [&](uint32_t window) { unfold(ring.b[stage], window, work.column, warp, stage); });
       }
     }
   }
@@ -168,7 +168,7 @@ class PatchLoader : public ImageLoader<T> {
   /// Fills the tile's columns with the windows' elements from `first` on. Past their end, the depth gets zeros; columns
   /// are left as they are, since their sums are dropped.
   template <class Tile>
-  TREADLE_DEVICE void unfold(Tile tile, uint32_t window, int first, int warp, uint32_t barrier) const {
+  TREADLE_DEVICE void unfold(Tile tile, uint32_t window, int first, int warp, Stage stage) const {
 #pragma unroll 1
     for (int column = warp * kWarpThreads / kPixels * kStretch; column < Tile::kColumns;
          column += kWarpgroupThreads / kPixels * kStretch) {
@@ -183,9 +183,7 @@ class PatchLoader : public ImageLoader<T> {
       for (int i = 0; i < kStretch; i += kPieceElements)
         ptx::store_shared(tile.address_of(own_pixel(), column + i), slice<kPieceElements / 2>(words, i / 2));
     }
-    ptx::fence_proxy_async();
-    ptx::sync_warp();
-    if (ptx::lane_index() == 0) ptx::mbarrier_arrive(barrier);
+    matmul::hand_over(stage);
   }
 
   Storage storage_;

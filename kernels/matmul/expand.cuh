@@ -22,10 +22,11 @@ struct Expansion {
       const uint32_t fields = word >> pair * kBits<Narrow>;
       if constexpr (kIsSame<Narrow, Float4E2M1>) {
         // The fields make a tiny T, subnormal where the E2M1 value is.
-        const uint32_t tiny = (fields & both(7)) << (kMantissaBits - 1) | (fields & both(8)) << 12;
+        const uint32_t tiny =
+            ptx::and_xor(fields << (kMantissaBits - 1), both(7 << (kMantissaBits - 1)), fields << 12 & both(kSign));
         return times(tiny, both((2 * kBias - 1) << kMantissaBits));
       } else if constexpr (kIsSame<Narrow, Int4>) {
-        return difference((fields & both(15)) ^ both(kUnitSteps | 8), both(kUnitSteps | 8));
+        return difference(ptx::and_xor(fields, both(15), both(kUnitSteps | 8)), both(kUnitSteps | 8));
       } else {
         // The top bit counts -128. In bf16 it doubles kUnitSteps, which there is 128.
         static_assert(kIsSame<Narrow, int8_t>);

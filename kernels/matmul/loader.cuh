@@ -89,6 +89,13 @@ class TmaLoader {
   int rank_;
 };
 
+/// A whole warp has filled its part of a stage with ordinary stores. That is one arrival.
+TREADLE_DEVICE void hand_over(Stage stage) {
+  ptx::fence_proxy_async();
+  ptx::sync_warp();
+  if (ptx::lane_index() == 0) ptx::mbarrier_arrive(stage.full);
+}
+
 /// Factors arrive by TMA, unless `a` is gathered.
 template <class T>
 class MatrixLoader : public TmaLoader<T> {

@@ -34,7 +34,7 @@ class StreamingMatmul {
     Sums sums = {};
     const Reader reader(p, place);
     for (int depth = warp_index() * kStepDepth; depth < p.depth; depth += kWarps * kStepDepth) {
-      multiply(reader.read(depth), sums);
+      multiply(reader.read(depth), p.line_count - place.line, sums);
     }
     publish(sums);
     ptx::sync_block();
@@ -54,6 +54,9 @@ class StreamingMatmul {
   static constexpr int kPieceDepth = 128 / kBits<Weight>;
   static constexpr int kStepDepth = kLanesPerRow * kPieceDepth;
   static constexpr int kPieceScales = Config::kScaling == Scaling::kValues ? kPieceDepth / Config::kScaleDepth : 1;
+
+  /// The lanes of a row then each read the scales of different lines. 4-bit weights leave no registers for them all.
+  static constexpr bool kSharesScales = Config::kScaling == Scaling::kSums && kBits<Weight> == 4 && kTiles > 1;
 
   using Sums = float[kTiles][kTokenTiles][4];
   using Results = SharedArray<float, 0>;
@@ -92,7 +95,8 @@ class StreamingMatmul {
 #pragma unroll
       for (int i = 0; i < 2 * kTiles; ++i) {
         const auto* piece = reinterpret_cast<const Vec<Weight, kPieceDepth>*>(weights_at(i / 2 % kProducts, i, depth));
-        if (inside) step.weights[i] = ptx::load_global_streaming_ahead(piece);
+        // Any 4-bit weights are finite, so past the depth it is enough that the tokens are zero.
+        if (inside || kBits<Weight> == 4) step.weights[i] = ptx::load_global_streaming_ahead(piece);
       }
 #pragma unroll
       for (int i = 0; i < kTokenTiles; ++i) {
@@ -100,7 +104,11 @@ class StreamingMatmul {
         if (inside)
           step.tokens[i] = load_vector<Token, kPieceDepth>(tokens_, token * p_.tokens.strides[kLineAxis] + depth);
       }
-      if constexpr (Config::kScaling != Scaling::kNone) {
+      if constexpr (kSharesScales) {
+#pragma unroll
+        for (int i = 0; i < 2 * kTiles; i += kLanesPerRow)
+          step.scales[i][0] = scale_at(i + ptx::lane_index() % kLanesPerRow, depth, 0);
+      } else if constexpr (Config::kScaling != Scaling::kNone) {
 #pragma unroll
         for (int i = 0; i < 2 * kTiles * kPieceScales; ++i) {
           step.scales[i / kPieceScales][i % kPieceScales] = scale_at(i / kPieceScales, depth, i % kPieceScales);
@@ -118,9 +126,10 @@ class StreamingMatmul {
     }
 
     TREADLE_DEVICE Scale scale_at(int i, int depth, int later_blocks) const {
-      const int64_t* strides = p_.scales[i / 2 % kProducts].strides;
+      const bool is_first = i / 2 % kProducts == 0;
+      const int64_t* strides = p_.scales[is_first ? 0 : kProducts - 1].strides;
       const int block = p_.block_depth.quotient(depth) + later_blocks;
-      return load_element<Scale>(scales_[i / 2 % kProducts],
+      return load_element<Scale>(is_first ? scales_[0] : scales_[kProducts - 1],
                                  line(i) * int(strides[kLineAxis]) + block * int(strides[kDepthAxis]));
     }
 
@@ -150,10 +159,17 @@ class StreamingMatmul {
                      position(0) % 2 == 0 ? 0x5410 : 0x7632);
   }
 
-  static TREADLE_DEVICE void multiply(const Step& step, Sums& sums) {
+  static TREADLE_DEVICE float sum_scale(const Step& step, int i) {
+    if constexpr (!kSharesScales) return widen(step.scales[i][0]);
+    return ptx::shuffle(float(widen(step.scales[i - i % kLanesPerRow][0])), quad() * kLanesPerRow + i % kLanesPerRow);
+  }
+
+  static TREADLE_DEVICE void multiply(const Step& step, int lines, Sums& sums) {
     constexpr bool kScalesSums = Config::kScaling == Scaling::kSums;
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
+      // The branch also keeps ptxas from interleaving the tiles, whose unscaled sums would not all fit in registers.
+      if (kSharesScales && tile > 0 && tile / kProducts * 16 >= lines) break;
       float unscaled[kTokenTiles][4] = {};
 #pragma unroll
       for (int pair = 0; pair < kPieceDepth / 2; pair += 2) {
@@ -165,9 +181,10 @@ class StreamingMatmul {
         }
       }
       if constexpr (kScalesSums) {
+        const float scales[] = {sum_scale(step, 2 * tile), sum_scale(step, 2 * tile + 1)};
 #pragma unroll
         for (int i = 0; i < 4 * kTokenTiles; ++i) {
-          sums[tile][i / 4][i % 4] += widen(step.scales[2 * tile + i % 4 / 2][0]) * unscaled[i / 4][i % 4];
+          sums[tile][i / 4][i % 4] += scales[i % 4 / 2] * unscaled[i / 4][i % 4];
         }
       }
     }

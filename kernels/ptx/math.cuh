@@ -74,6 +74,13 @@ TREADLE_DEVICE uint32_t prmt(uint32_t low, uint32_t high, uint32_t selector) {
   return result;
 }
 
+// (x & mask) ^ flips in one instruction. Given two constants, the compiler would make two.
+TREADLE_DEVICE uint32_t and_xor(uint32_t x, uint32_t mask, uint32_t flips) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0x6A;" : "=r"(result) : "r"(x), "r"(mask), "r"(flips));
+  return result;
+}
+
 TREADLE_DEVICE int clz(uint32_t x) { return __clz(x); }
 TREADLE_DEVICE int popc(uint32_t x) { return __popc(x); }
 

@@ -1,5 +1,5 @@
 // wgmma: a warpgroup's asynchronous d[64 x N] (+)= a[64 x K] * b[N x K]^T, K being 32 bytes. N is a multiple of 8 up to
-// 256 (for int8_t, of 16 above 32).
+// 256 (for integers, of 16 above 32).
 #pragma once
 
 #include "types.h"
@@ -43,6 +43,9 @@ TREADLE_TYPES(Float8E4M3, Float8E5M2, "k32.f32.e4m3.e5m2")
 TREADLE_TYPES(Float8E5M2, Float8E4M3, "k32.f32.e5m2.e4m3")
 TREADLE_TYPES(Float8E5M2, Float8E5M2, "k32.f32.e5m2.e5m2")
 TREADLE_TYPES(int8_t, int8_t, "k32.s32.s8.s8")
+TREADLE_TYPES(int8_t, uint8_t, "k32.s32.s8.u8")
+TREADLE_TYPES(uint8_t, int8_t, "k32.s32.u8.s8")
+TREADLE_TYPES(uint8_t, uint8_t, "k32.s32.u8.u8")
 #undef TREADLE_TYPES
 
 template <char... kCharacters>
@@ -53,7 +56,7 @@ struct Text {
 // Floating-point products take the signs of A and B; 16-bit ones also take a transpose flag for each shared operand.
 template <class T, char... kTransposeFlags>
 using WgmmaImmediates =
-    Conditional<kIsSame<T, int8_t>, Text<>,
+    Conditional<kIsSame<T, int8_t> || kIsSame<T, uint8_t>, Text<>,
                 Conditional<sizeof(T) == 2, Text<',', '1', ',', '1', kTransposeFlags...>, Text<',', '1', ',', '1'>>>;
 
 template <int N>

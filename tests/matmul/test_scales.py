@@ -112,6 +112,19 @@ def test_few_tokens_stream_narrow_weights(device, slow, rng, dtype, token_type, 
         assert_rounded(result, expected + bias, label=name)
 
 
+def test_two_streamed_products_with_scales(device, slow, rng):
+    skip_unless_slow_on_emulator(device, slow)
+    x, g = normal(rng, (1, 5, 384)), device.graph()
+    tokens, products, expected = g.input(x), [], []
+    for _ in range(2):
+        weights = every_value(rng, (1, 384, 50), INT4)
+        scales = scales_for(rng, weights, (128, 1), BF16)
+        products.append(g.matmul(tokens, scaled_input(g, weights, scales, (128, 1)).set_data_type(BF16)))
+        expected.append(product(x, dequantized(weights, scales, (128, 1))))
+    for name, result in g.run_every_plan(g.output(g.sub(*products), np.float32), engine="streaming"):
+        assert_rounded(result, expected[0] - expected[1], label=name)
+
+
 @pytest.mark.parametrize("weights_on_the_left", [False, True])
 def test_two_streamed_products_share_a_kernel(device, slow, rng, weights_on_the_left):
     skip_unless_slow_on_emulator(device, slow)

@@ -78,6 +78,17 @@ def test_gaps_steps_and_odd_addresses_stay_on_tensor_cores(device, rng, offset):
         assert_equal(result, product(a, b), name)
 
 
+@pytest.mark.parametrize("order", ["row", "column"])
+@pytest.mark.parametrize("m, n, k", [(1, 203, 1001), (131, 1, 77), (67, 70, 65), (3, 5, 4099), (200, 130, 7)])
+def test_unaligned_rows_take_one_launch(device, rng, m, n, k, order):
+    a, b = (in_order(small_integers(rng, shape), order) for shape in ((2, m, k), (2, k, n)))
+    g = device.graph()
+    c = g.output(g.matmul(g.input(a, offset=3), g.input(b, offset=5)), np.float32)
+    for name, result in g.run_every_plan(c, engine="realigned"):
+        assert_equal(result, product(a, b), name)
+        assert "repack" not in g.explain()
+
+
 def test_a_factor_with_stride_zero(device, rng):
     a = np.broadcast_to(small_integers(rng, (1, 1, 48)), (1, 33, 48))
     b = np.broadcast_to(small_integers(rng, (1, 1, 40)), (1, 48, 40))

@@ -48,6 +48,7 @@ def multiply(device, a, b, dtype=np.float32, compute=data_type.FLOAT):
         (E2M1, E2M1, data_type.FLOAT),
         (np.int8, np.int8, data_type.INT32),
         (np.int8, INT4, data_type.INT32),
+        (np.uint8, np.int8, data_type.INT32),
     ],
 )
 def test_types_that_tensor_cores_take(device, slow, rng, a_type, b_type, compute, b_order):
@@ -92,7 +93,9 @@ def test_integer_sums_wrap(device, rng, dtype, sums, compute):
     limits = np.iinfo(dtype)
     a, b = (rng.integers(limits.min, limits.max, shape, dtype) for shape in ((1, 9, 300), (1, 300, 11)))
     g, c = multiply(device, a, b, sums, compute)
-    np.testing.assert_array_equal(g.run(c), a.astype(sums) @ b.astype(sums))
+    np.testing.assert_array_equal(
+        g.run(c, engine=HOPPER if dtype == np.uint8 else None), a.astype(sums) @ b.astype(sums)
+    )
 
 
 def chained_fp32(a, b):

@@ -84,11 +84,12 @@ def test_bit_manipulation(gpu):
             int.from_bytes(picked, "little"),
             32 - x.bit_length(),
             x.bit_count(),
+            x & y ^ z,
         )
 
     inputs = np.random.default_rng(0).integers(0, 2**32, (3, 66), np.uint32)
     inputs[0] = inputs[0].astype(np.uint64) >> np.arange(66, dtype=np.uint64) // 2
-    assert_array_equal(apply(gpu, "Bits", inputs, 5).T, [reference(*column) for column in inputs.T.tolist()])
+    assert_array_equal(apply(gpu, "Bits", inputs, 6).T, [reference(*column) for column in inputs.T.tolist()])
 
 
 def test_conversions_to_integers_saturate_and_tf32_rounds_away(gpu):

@@ -18,7 +18,7 @@ def product(a, b):
 
 
 def run_wgmma(gpu, a, b, types, swizzle=128, sources=("kShared", "kShared")):
-    (n, k), sum_type = b.shape, "int32_t" if types[0] == "int8_t" else "float"
+    (n, k), sum_type = b.shape, "int32_t" if "int8_t" in types[0] else "float"
     stored = [x.T if "Transposed" in source else x for x, source in zip((a, b), sources, strict=True)]
     maps = [tile_map(gpu.upload(x), swizzle=swizzle) for x in stored]
     d = gpu.poisoned((64, n), DTYPES[sum_type])
@@ -58,6 +58,9 @@ def test_wgmma_takes_any_width(gpu, n):
         (("float", "float"), "kShared"),
         (("float", "float"), "kRegisters"),
         (("int8_t", "int8_t"), "kShared"),
+        (("uint8_t", "uint8_t"), "kShared"),
+        (("uint8_t", "int8_t"), "kShared"),
+        (("int8_t", "uint8_t"), "kShared"),
         (("Float8E4M3", "Float8E4M3"), "kRegisters"),
         (("Float8E4M3", "Float8E5M2"), "kShared"),
         (("Float8E5M2", "Float8E4M3"), "kShared"),

@@ -127,8 +127,7 @@ Offer ImplicitProduct::offer(const Step& step, const Target& target, std::string
     return {.reason = std::move(obstacle)};
 
   static_assert(sizeof(ConvolutionParams) + Expression::kMaxOperands * sizeof(int64_t[5]) <= Arguments::kMaxBytes);
-  const auto bytes = std::as_bytes(std::span(&params, 1));
-  form.params.assign(bytes.begin(), bytes.end());
+  form.append_params = [params](Arguments& arguments) { arguments.append(params); };
   const auto hopper = std::make_shared<const products::HopperProblem>(
       *flat, std::move(problem), target, std::move(factors), std::move(form), memory_bytes_of(convolution, step));
   return adopted(products::hopper_candidates(hopper), name, flat);

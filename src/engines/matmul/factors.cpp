@@ -28,15 +28,15 @@ bool scales_stages(const Problem& problem) {
          problem.grouping() != Grouping::kDepth;
 }
 
-std::vector<Format> formats_of(const Problem& problem, bool takes_fp8) {
-  if (takes_fp8 && scales_stages(problem)) {
+std::vector<Format> formats_of(const Problem& problem, bool has_wgmma) {
+  if (has_wgmma && scales_stages(problem)) {
     // Two such products are much faster one after the other than together in fp32.
     if (problem.b.size() > 1) return {};
     return {{problem.a.view.dtype, problem.b[0].view.dtype, Summation::kScaled}};
   }
   // Runs of depth need the depth on the outer axis, and only 16-bit operands can have it there.
   return products::formats_of(problem.a.dtype(), problem.b[0].dtype(), problem.sum_dtype,
-                              problem.grouping() == Grouping::kDepth, takes_fp8);
+                              problem.grouping() == Grouping::kDepth, has_wgmma);
 }
 
 /// The factor with its contiguous axis last.
@@ -132,14 +132,13 @@ KernelCall repack_call(const std::vector<const PackedFactor*>& factors) {
 
 }  // namespace
 
-std::vector<Format> formats_of(Dtype a, Dtype b, Dtype sum_dtype, bool needs_16_bits, bool takes_fp8) {
+std::vector<Format> formats_of(Dtype a, Dtype b, Dtype sum_dtype, bool needs_16_bits, bool has_wgmma) {
   using enum Dtype;
   const auto both = [&](auto holds) { return holds(a) && holds(b); };
-  if (sum_dtype == kInt32 && !needs_16_bits && both([](Dtype x) { return x == kInt8 || x == kInt4; })) {
-    return {{kInt8, kInt8}};
-  }
+  if (sum_dtype == kInt32 && !needs_16_bits && both(is_small_integer) && (has_wgmma || (a != kUint8 && b != kUint8)))
+    return {{a == kInt4 ? kInt8 : a, b == kInt4 ? kInt8 : b}};
   if (sum_dtype != kFloat32) return {};
-  if (takes_fp8 && both(is_fp8) && !needs_16_bits) return {{a, b, Summation::kPromoted}};
+  if (has_wgmma && both(is_fp8) && !needs_16_bits) return {{a, b, Summation::kPromoted}};
   if ((a == kFloat16 || b == kFloat16) &&
       both([](Dtype x) { return x == kFloat16 || (bits_of(x) <= 8 && x != kE8M0); })) {
     return {{kFloat16, kFloat16}};
@@ -192,9 +191,9 @@ int PackedFactors::plane_pairs() const {
   return pairs;
 }
 
-std::vector<PackedFactors> pack_factors(const Problem& problem, bool takes_fp8) {
+std::vector<PackedFactors> pack_factors(const Problem& problem, bool has_wgmma) {
   std::vector<PackedFactors> ways;
-  for (const Format& format : formats_of(problem, takes_fp8)) {
+  for (const Format& format : formats_of(problem, has_wgmma)) {
     // A group starts on any row, but a TMA box must start on 16 bytes of its inner axis.
     const bool a_is_k_major =
         problem.grouping() == Grouping::kRows || prefers_k_major(problem.a, format.a, problem.grouping());

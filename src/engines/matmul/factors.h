@@ -16,7 +16,7 @@ struct Format {
 };
 
 /// None if tensor cores cannot compute such a product.
-std::vector<Format> formats_of(Dtype a, Dtype b, Dtype sum_dtype, bool needs_16_bits, bool takes_fp8 = true);
+std::vector<Format> formats_of(Dtype a, Dtype b, Dtype sum_dtype, bool needs_16_bits, bool has_wgmma = true);
 
 /// The repacking kernel counts threads in 32 bits.
 inline constexpr int64_t kMostScratchBytes = int64_t{1} << 34;
@@ -54,8 +54,8 @@ PackedFactor pack(Factor factor, Dtype dtype, bool is_k_major, PackedFactors& al
 /// A copy, for which `all` is given more scratch memory.
 PackedFactor repack(const Factor& factor, Dtype dtype, bool is_k_major, PackedFactors& all);
 
-/// Every way that there is; none if tensor cores cannot compute this product. Unless they take fp8, it is widened.
-std::vector<PackedFactors> pack_factors(const Problem& problem, bool takes_fp8 = true);
+/// Every way that there is; none if tensor cores cannot compute this product. Only wgmma takes fp8 and uint8.
+std::vector<PackedFactors> pack_factors(const Problem& problem, bool has_wgmma = true);
 
 /// The launches that fill the scratch memory.
 std::vector<Action> repack_actions(const PackedFactors& factors);

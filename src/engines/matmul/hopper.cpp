@@ -87,7 +87,7 @@ std::string name_of(const HopperPlan& plan) {
 
 Candidate candidate_of(const std::shared_ptr<const HopperProblem>& hopper, const HopperPlan& plan, double time) {
   Partials partials(hopper->step, hopper->problem, plan.partition.tile_columns, hopper->target);
-  return {.name = name_of(plan),
+  return {.name = name_of(plan) + std::string(hopper->form.suffix),
           .microseconds = time + partials.microseconds(),
           .numerical_notes = plan.factors->numerical_notes | notes_of(NumericalNote_t::TENSOR_CORE),
           .scratch_bytes = scratch_bytes(plan, partials),
@@ -96,7 +96,11 @@ Candidate candidate_of(const std::shared_ptr<const HopperProblem>& hopper, const
 }
 
 Offer offer(const Step& step, const Target& target) {
-  return offer_on_tensor_cores(step, target, sizeof(HopperParams), hopper_candidates);
+  return offer_on_tensor_cores(step, target, sizeof(HopperParams), [](const auto& hopper) {
+    Offer result = hopper_candidates(hopper);
+    std::ranges::move(realigning_candidates(*hopper).candidates, std::back_inserter(result.candidates));
+    return result;
+  });
 }
 
 }  // namespace
@@ -137,8 +141,7 @@ Offer offer_on_tensor_cores(const Step& step, const Target& target, size_t param
                    treadle::name_of(problem.a.view.dtype), problem.b[0].view.name,
                    treadle::name_of(problem.b[0].view.dtype), treadle::name_of(problem.sum_dtype));
   }
-  if (params_bytes + problem.body.operands.size() * (problem.body.dims.size() + 1) * sizeof(int64_t) >
-      Arguments::kMaxBytes) {
+  if (!fits_arguments(problem, params_bytes)) {
     return decline("the epilogue's {} operands do not fit in the launch arguments", problem.body.operands.size());
   }
   return offer_tiles(hopper);

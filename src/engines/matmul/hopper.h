@@ -36,11 +36,13 @@ struct Relay {
 struct Form {
   std::string_view kernel = "hopper_matmul", header = "matmul/hopper.cuh";
   std::string type = "matmul::MatrixForm";
+  std::string_view suffix;            ///< Of its candidates' names.
   std::span<const TileShape> shapes;  ///< In place of the usual ones.
   bool maps_rows = false;
-  int shared_bytes = 0;           ///< Of the loader's own.
-  std::vector<std::byte> params;  ///< What follows HopperParams.
+  int shared_bytes = 0;          ///< Of the loader's own.
+  double line_microseconds = 0;  ///< What the loader takes for a line of one stage, if it is slower than TMA.
   std::function<void(Binder&, HopperParams&, const HopperPlan&)> bind_factors;
+  std::function<void(Arguments&)> append_params;  ///< What follows HopperParams.
   std::vector<Relay> before, after;
 };
 
@@ -74,6 +76,15 @@ struct HopperProblem {
 
 /// A candidate for each tile shape that suits.
 Offer hopper_candidates(const std::shared_ptr<const HopperProblem>& hopper);
+
+/// Those that read unaligned factors where they lie.
+Offer realigning_candidates(const HopperProblem& given);
+
+/// Whether the epilogue's operands fit in the launch arguments.
+inline bool fits_arguments(const Problem& problem, size_t params_bytes) {
+  return params_bytes + problem.body.operands.size() * (problem.body.dims.size() + 1) * sizeof(int64_t) <=
+         Arguments::kMaxBytes;
+}
 
 using TileOffer = Offer (*)(const std::shared_ptr<const HopperProblem>&);
 

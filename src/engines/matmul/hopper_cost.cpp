@@ -65,7 +65,8 @@ class Estimate {
     const double own_rows = rows / partition.cluster_columns * (factors.gathers ? kGatheredLine : 1);
     const double own_columns = columns / partition.cluster_rows;
     requests_ = own_rows * request_cost(factors.a) + own_columns * request_cost(factors.b[0]);
-    landing_ = (rows * (factors.gathers ? kGatheredLine : 1) + columns) * kPerLandedLine;
+    landing_ = (rows * (factors.gathers ? kGatheredLine : 1) + columns) *
+               std::max(kPerLandedLine, hopper.form.line_microseconds);
 
     // A ping-pong consumer has no one to keep the tensor cores busy while it promotes.
     const bool promotes = factors.summation == Summation::kPromoted || factors.summation == Summation::kScaled;

@@ -113,7 +113,7 @@ Launch launch_of(const HopperProblem& hopper, const HopperPlan& plan, const Part
   hopper.epilogue.bind(binder, params);
 
   launch.arguments.append(params);
-  for (const std::byte byte : hopper.form.params) launch.arguments.append(byte);
+  if (hopper.form.append_params) hopper.form.append_params(launch.arguments);
   hopper.epilogue.append_operands(launch.arguments);
   while (launch.arguments.bytes().size() % alignof(HopperParams) != 0) launch.arguments.append(int64_t{0});
   return launch;

@@ -63,10 +63,12 @@ struct Partition {
   int64_t tiles(const Problem& problem) const;
 };
 
-/// Fills the parts of a kernel's parameter that point at buffers. That parameter must be the first to be appended.
+/// Fills the parts of a kernel's parameter that point at buffers. It must be the next to be appended, with no padding
+/// before it.
 class Binder {
  public:
-  Binder(Arguments& arguments, const void* params) : arguments_(arguments), params_(params) {}
+  Binder(Arguments& arguments, const void* params)
+      : arguments_(arguments), params_(params), start_(arguments.bytes().size()) {}
 
   template <class T>
   void bind(T*& pointer, Address address, int alignment) {
@@ -84,11 +86,12 @@ class Binder {
 
  private:
   size_t offset_of(const void* member) const {
-    return static_cast<const std::byte*>(member) - static_cast<const std::byte*>(params_);
+    return start_ + (static_cast<const std::byte*>(member) - static_cast<const std::byte*>(params_));
   }
 
   Arguments& arguments_;
   const void* params_;
+  size_t start_;
 };
 
 }  // namespace treadle::products

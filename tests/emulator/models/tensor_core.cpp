@@ -32,6 +32,8 @@ void widen(float* values, Matrix matrix, int count) {
     case Operand::kFloat8E5M2: return widen_format<kernels::Float8E5M2>(values, matrix.bytes, count);
     case Operand::kInt8:
       return widen_with<int8_t>(values, matrix.bytes, count, [](int8_t code) { return float(code); });
+    case Operand::kUint8:
+      return widen_with<uint8_t>(values, matrix.bytes, count, [](uint8_t code) { return float(code); });
     case Operand::kTensorFloat32:
       return widen_with<uint32_t>(values, matrix.bytes, count,
                                   [](uint32_t code) { return std::bit_cast<float>(code & ~0x1FFFu); });
@@ -62,7 +64,7 @@ void multiply_add_at_depth(SumColumn* sums, int columns, Matrix a, Matrix b) {
     }
 #pragma GCC unroll 8
     for (int i = 0; i < kAtOnce; ++i) {
-      if (a.type == Operand::kInt8)
+      if (a.type == Operand::kInt8 || a.type == Operand::kUint8)
         reinterpret_cast<Integers&>(sums[first + i]) += __builtin_convertvector(products[i], Integers);
       else
         reinterpret_cast<Floats&>(sums[first + i]) += products[i];

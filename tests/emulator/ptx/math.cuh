@@ -60,6 +60,7 @@ inline uint32_t mul_high(uint32_t x, uint32_t y) { return uint64_t(x) * y >> 32;
 inline uint64_t mul_high(uint64_t x, uint64_t y) { return __uint128_t(x) * y >> 64; }
 
 uint32_t prmt(uint32_t low, uint32_t high, uint32_t selector);
+inline uint32_t and_xor(uint32_t x, uint32_t mask, uint32_t flips) { return (x & mask) ^ flips; }
 
 inline int clz(uint32_t x) { return x == 0 ? 32 : __builtin_clz(x); }
 inline int popc(uint32_t x) { return __builtin_popcount(x); }

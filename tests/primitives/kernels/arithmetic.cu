@@ -34,7 +34,7 @@ TEST_FUNCTION(Library, ptx::exp(x), ptx::expm1(x), ptx::log(y), ptx::log1p(y), p
 TEST_FUNCTION(Approximations, exp2_approx(x), log2_approx(y), rcp_approx(y), rsqrt_approx(y), tanh_approx(x))
 TEST_FUNCTION(Extremes, ptx::min(x, y), ptx::max(x, y), min_nan(x, y), max_nan(x, y))
 TEST_FUNCTION(Bits, mul_high(x, y), mul_high(uint64_t(x) << 32 | y, uint64_t(z)), prmt(x, y, z), ptx::clz(x),
-              ptx::popc(x))
+              ptx::popc(x), and_xor(x, y, z))
 TEST_FUNCTION(ToIntegers, to_int32(x), to_int64(x), bit_cast<uint32_t>(round_to_tf32(y)))
 template <class T>
 TEST_FUNCTION(Pack, pack<T>(x, y))
