@@ -38,6 +38,8 @@ class Case:
     bytes: float = 0
     select: Callable[[Any], Any] = lambda result: result
     """The part of each result that the reference gives, where the whole would be too costly."""
+    count: int = 1
+    """How many times it goes into the total of a suite."""
 
 
 @dataclass
@@ -45,21 +47,23 @@ class Workload:
     make: Callable[..., Case]
     standard: Sequence[Sizes]
     host_sizes: Callable[[int], Sizes] | None
+    is_suite: bool = False
 
 
 WORKLOADS: dict[str, Workload] = {}
 
 
 def workload(
-    standard: Sequence[Sizes], host_sizes: Callable[[int], Sizes] | None = None
+    standard: Sequence[Sizes], host_sizes: Callable[[int], Sizes] | None = None, is_suite: bool = False
 ) -> Callable[[Callable[..., Case]], Callable[..., Case]]:
     """Registers a function from sizes to a Case, under its own name.
 
     `standard` is the sizes that run by default. `host_sizes` turns a length into a small size, for the host costs.
+    A suite has many sizes, which are summed up at the end. It runs only when it is named.
     """
 
     def register(make: Callable[..., Case]) -> Callable[..., Case]:
-        WORKLOADS[make.__name__] = Workload(make, standard, host_sizes)
+        WORKLOADS[make.__name__] = Workload(make, standard, host_sizes, is_suite)
         return make
 
     return register

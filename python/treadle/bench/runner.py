@@ -21,6 +21,7 @@ import treadle
 
 from . import workloads
 from .frame import WORKLOADS, Case, Sizes, Workload
+from .summary import summary
 from .timing import DEVICE, as_list, device_microseconds, synchronize
 
 Row = dict[str, Any]
@@ -71,7 +72,7 @@ def device_rows(workload: Workload, sizes: Sizes, providers: str) -> Iterator[Ro
     for name in sorted(case.providers, key=lambda name: name != "treadle"):
         if not re.search(providers, name):
             continue
-        row: Row = {"provider": name}
+        row: Row = {"provider": name, "count": case.count}
         with noting_failure(row):
             run = case.providers[name]()  # It keeps the buffers alive until the results are checked.
             microseconds, results = device_microseconds(run)
@@ -136,7 +137,7 @@ def list_jobs(chosen: str | None, settings: list[str]) -> Iterator[Job]:
         if chosen in (None, "host") and workload.host_sizes:
             yield f"host costs of {name}", host_rows, workload, {}
     for name, workload in WORKLOADS.items():
-        if chosen in (None, name):
+        if chosen == name or (chosen is None and not workload.is_suite):
             for sizes in [parse_sizes(workload, settings)] if settings else workload.standard:
                 label = " ".join([name, *(f"{key}={value}".replace(" ", "") for key, value in sizes.items())])
                 yield label, device_rows, workload, sizes
@@ -182,4 +183,6 @@ def run_benchmarks(arguments: argparse.Namespace) -> int:
             rows += measured
             if arguments.json:
                 Path(arguments.json).write_text(json.dumps({"device": device, "rows": rows}, indent=1))
+    if jobs[0][2].is_suite:
+        print(f"\nTogether\n{summary(rows)}")
     return int(any("failure" in row for row in rows if row["provider"] == "treadle"))

@@ -1,12 +1,13 @@
 """Dense products and mixture-of-experts."""
 
+import random
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.nn import functional
 
-from ..frame import Case, Provider, compiled, eager, graphs, randn, workload
+from ..frame import Case, Provider, Sizes, compiled, eager, graphs, randn, workload
 from ..timing import DEVICE
 
 FP8 = torch.float8_e4m3fn
@@ -88,6 +89,43 @@ def matmul(m: int, n: int, k: int, fusion: str = "", dtype: str = "bf16") -> Cas
         tolerance=0.13 if fusion == "amax" else TOLERANCES.get(dtype, 1e-2),  # One step of e4m3.
         flops=2 * m * len(w) * k,
         bytes=x.nbytes + w.nbytes + y.nbytes,
+    )
+
+
+def random_sizes() -> list[Sizes]:
+    """Sides from 1 to 16,384, evenly spread over their logarithms."""
+    draw = random.Random(0).random
+    return [{side: round(16384 ** draw()) for side in "mnk"} for _ in range(200)]
+
+
+@workload(standard=random_sizes(), is_suite=True)
+def random_matmuls(m: int, n: int, k: int) -> Case:
+    case = matmul(m, n, k)
+    case.providers = {name: case.providers[name] for name in ("treadle", "cublas")}
+    return case
+
+
+@workload(standard=[{"m": 16, "n": 28672, "k": 8192, "bits": bits} for bits in (4, 8)])
+def narrow_weights(m: int, n: int, k: int, bits: int = 4, block: int = 128) -> Case:
+    """x [m, k] times integer weights [n, k] transposed, with a scale for each `block` of k."""
+    if bits not in (4, 8):
+        raise ValueError("bits must be 4 or 8")
+    x, scales = randn(1, m, k), randn(1, n, k // block)
+    values = torch.randint(-8, 8, (1, n, k), dtype=torch.int8, device=DEVICE)
+    w = values if bits == 8 else (values[..., ::2] & 15 | values[..., 1::2] << 4).view(torch.uint8)
+
+    def body(api: Any, g: Any, bind: Callable[[Any], Any]) -> dict[Any, Any]:
+        weights = bind(w).set_dim([1, k, n]).set_stride([k * n, 1, k])
+        weights.set_data_type(api.data_type.INT4 if bits == 4 else api.data_type.INT8)
+        scaled = g.block_scale_dequantize(weights, bind(scales.mT), [block, 1]).set_data_type(api.data_type.BFLOAT16)
+        return {g.matmul(bind(x), scaled): randn(1, m, n)}
+
+    return Case(
+        {"treadle": graphs(body)["treadle"]},
+        reference=lambda: x.float() @ (values * scales.float().repeat_interleave(block, 2)).mT,
+        tolerance=1e-2,
+        flops=2 * m * n * k,
+        bytes=w.nbytes + scales.nbytes,
     )
 
 
