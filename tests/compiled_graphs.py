@@ -93,7 +93,7 @@ def convolution(g, *layer):
     return [g.relu(g.bias(g.conv_fprop(x, w, **settings), g.tensor([1, layer[1], 1, 1])))]
 
 
-@case(boxes=(256, 256, 28, 3, 2))
+@case(boxes=(256, 256, 28, 3, 2), folding=(3, 64, 224, 7, 2))
 def convolution_data_gradient(g, *layer):
     x, w, dy, settings = convolution_tensors(g, *layer)
     return [g.conv_dgrad(dy, w, **settings).set_dim(x.get_dim())]

@@ -1,7 +1,6 @@
 """Runs a Problem through the graph API and compares it with the reference. All unused memory holds NaN."""
 
 import itertools
-
 import os
 
 import numpy as np

@@ -93,6 +93,23 @@ def test_few_channels(device, slow, rng, layer, which):
     layer.check(device, slow, rng, which, PATCHES[which])
 
 
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Layer((3, 3, 21, 270), 64, (7, 7), padding=3, stride=2),
+        Layer((2, 3, 9, 200), 40, (3, 6), padding=(1, 0), post_padding=(0, 4), stride=(2, 3), dilation=2, flipped=True),
+        Layer((2, 3, 12, 70), 24, (4, 8), stride=(4, 1), layout="nchw"),
+        Layer((5, 1, 700), 16, (10,), stride=5),
+        Layer((1, 8, 5, 6, 9), 8, (3, 2, 4), padding=1, stride=(1, 2, 2), layout="gaps"),
+    ],
+    ids=str,
+)
+def test_the_data_gradient_of_few_channels(device, slow, rng, layer):
+    if layer.image[1] != 3:
+        skip_unless_slow_on_emulator(device, slow)
+    layer.check(device, slow, rng, "data_gradient", "folding")
+
+
 @pytest.mark.parametrize("channels", [3, 24])
 def test_an_infinity_reaches_only_the_windows_and_the_group_that_hold_it(device, slow, rng, channels):
     groups, plan = (1, PATCHES["forward"]) if channels == 3 else (2, BOXES["forward"])
@@ -153,4 +170,4 @@ def test_random_layers(device, slow, seed):
     ids=str,
 )
 def test_many_waves(device, slow, rng, layer, which):
-    layer.check(device, slow, rng, which, "hopper_convolution")
+    layer.check(device, slow, rng, which, "_convolution")

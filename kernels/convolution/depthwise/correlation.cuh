@@ -31,16 +31,9 @@ class Correlation {
     if (thread >= p.threads) return;
 
     Channels<Config> sums[kPositions] = {};
-    const auto taps_along = [&](int axis) { return axis < Config::kOuterAxes ? p.windows.outer[axis].taps : 1; };
-    int first_tap = 0;
-#pragma unroll 1
-    for (int slow = 0; slow < taps_along(1); ++slow) {
-#pragma unroll 1
-      for (int fast = 0; fast < taps_along(0); ++fast, first_tap += p.windows.row_taps) {
-        if (int64_t row; find_source_row<Config>(p.source, p.windows, strip, {fast, slow}, row))
-          add_row(p, strip, row, first_tap, sums);
-      }
-    }
+    for_each_source_row<Config>(p.source, p.windows, strip, [&](int64_t row, int tap_row) {
+      add_row(p, strip, row, tap_row * p.windows.row_taps, sums);
+    });
 
     Io io{{params.operands, points_of(p, strip)},
           make_vec<Points::kCount>([&](int i) { return sums[i / Config::kChannels][i % Config::kChannels]; })};

@@ -120,4 +120,19 @@ TREADLE_DEVICE bool find_source_row(const ImageParams& source, const WindowParam
   return exists;
 }
 
+/// Calls visit(row, the number of its row of taps) for each row of the source that a strip meets.
+template <class Config, class Visit>
+TREADLE_DEVICE void for_each_source_row(const ImageParams& source, const WindowParams& windows, const Strip& strip,
+                                        Visit visit) {
+  const auto taps_along = [&](int axis) { return axis < Config::kOuterAxes ? windows.outer[axis].taps : 1; };
+  int tap_row = 0;
+#pragma unroll 1
+  for (int slow = 0; slow < taps_along(1); ++slow) {
+#pragma unroll 1
+    for (int fast = 0; fast < taps_along(0); ++fast, ++tap_row) {
+      if (int64_t row; find_source_row<Config>(source, windows, strip, {fast, slow}, row)) visit(row, tap_row);
+    }
+  }
+}
+
 }  // namespace treadle::kernels::depthwise

@@ -4,7 +4,6 @@
 #include "engines/convolution/strips.h"
 #include "engines/map/repack.h"
 #include "engines/map/terms.h"
-#include "graph/anchors/convolution.h"
 
 namespace treadle::depthwise {
 namespace {
@@ -12,15 +11,6 @@ namespace {
 using Pass = Convolution::Pass;
 
 constexpr int kLongestStride = 8;
-
-OuterAxis axis_of(const Convolution& convolution, int axis) {
-  const ConvolutionGeometry& geometry = convolution.geometry;
-  const auto [first, step] = geometry.tap_positions(axis);
-  const auto taps = static_cast<int>(geometry.filter[2 + axis]), stride = static_cast<int>(geometry.stride[axis]);
-  const auto image = static_cast<int>(geometry.image[2 + axis]), result = static_cast<int>(geometry.result[2 + axis]);
-  if (convolution.pass == Pass::kDataGradient) return {taps, result, 1, -first, -step, divisor(stride), divisor(image)};
-  return {taps, image, stride, first, step, divisor(1), divisor(result)};
-}
 
 /// How the windows of a strip lie on the source.
 class Kernel {
@@ -33,10 +23,7 @@ class Kernel {
         positions_(choose_positions()) {
     windows_ = {
         .row_taps = row_.taps, .chunks = ceil_div(row_.taps, taps_), .chunk_step = taps_ * row_.step / denominator()};
-    for (int axis = 0; axis < kMaxOuterAxes; ++axis) {
-      windows_.outer[axis] =
-          axis < strips_.outer_axes ? axis_of(convolution, strips_.outer_axes - 1 - axis) : OuterAxis{.taps = 1};
-    }
+    find_outer_axes(convolution, windows_);
     // Only the padding's remainder is compiled in, which keeps vectors aligned and quotients whole.
     const int lowest = row_.first + std::min((taps_ - 1) * row_.step, 0), unit = strips_.columns * denominator();
     windows_.origin = (lowest - (lowest % unit + unit) % unit) / denominator();
@@ -55,15 +42,13 @@ class Kernel {
 
   std::string config(StructWriter config, Dtype source, Dtype other) const {
     strips_.configure(config);
-    const bool divides =
-        std::ranges::any_of(windows_.outer, [](const OuterAxis& axis) { return axis.denominator.value > 1; });
     return config.type("Source", source)
         .type("Other", other)
         .type("Window", format("depthwise::Window<{}, {}, {}, {}, {}, {}>", positions_, taps_,
                                row_.first - windows_.origin * denominator(), taps_ > 1 ? row_.step : 1, row_.numerator,
                                denominator()))
         .constant("kHasChunks", windows_.chunks > 1)
-        .constant("kDivides", divides)
+        .constant("kDivides", divides(windows_))
         .str();
   }
 

@@ -12,6 +12,26 @@ bool has_contiguous_rows(const View& image) { return image.strides.back() == 1 &
 
 }  // namespace
 
+OuterAxis axis_of(const Convolution& convolution, int axis) {
+  const ConvolutionGeometry& geometry = convolution.geometry;
+  const auto [first, step] = geometry.tap_positions(axis);
+  const auto taps = static_cast<int>(geometry.filter[2 + axis]), stride = static_cast<int>(geometry.stride[axis]);
+  const auto image = static_cast<int>(geometry.image[2 + axis]), result = static_cast<int>(geometry.result[2 + axis]);
+  if (convolution.pass == Convolution::Pass::kDataGradient)
+    return {taps, result, 1, -first, -step, divisor(stride), divisor(image)};
+  return {taps, image, stride, first, step, divisor(1), divisor(result)};
+}
+
+void find_outer_axes(const Convolution& convolution, WindowParams& windows) {
+  const int count = convolution.geometry.spatial_rank() - 1;
+  for (int axis = 0; axis < kMaxOuterAxes; ++axis)
+    windows.outer[axis] = axis < count ? axis_of(convolution, count - 1 - axis) : OuterAxis{.taps = 1};
+}
+
+bool divides(const WindowParams& windows) {
+  return std::ranges::any_of(windows.outer, [](const OuterAxis& axis) { return axis.denominator.value > 1; });
+}
+
 Strips::Strips(const std::vector<View>& images, int most_channels, int most_columns)
     : along_rows(has_contiguous_rows(images[0])),
       outer_axes(rank_of(images[0].dims) - 3),

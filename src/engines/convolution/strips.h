@@ -4,12 +4,19 @@
 #include "convolution/depthwise/params.h"
 #include "engines/map/mapping.h"
 #include "engines/matmul/problem.h"
+#include "graph/anchors/convolution.h"
 
 namespace treadle::depthwise {
 
 using namespace kernels::depthwise;  // NOLINT(google-build-using-namespace): the two sides of one interface.
 using products::Binder;
 using products::divisor;
+
+/// How the windows of a pass lie on its source along one spatial axis.
+OuterAxis axis_of(const Convolution& convolution, int axis);
+void find_outer_axes(const Convolution& convolution, WindowParams& windows);
+/// Whether an outer axis has positions that some taps do not meet.
+bool divides(const WindowParams& windows);
 
 /// How a thread reads images, which are all (N, C, spatial...).
 struct Strips {
