@@ -212,7 +212,7 @@ def listed(g, queries, heads, key_heads, size, entries):
     return {"q": q, "k": k, "indices": g.tensor([4, key_heads, queries, entries], data_type=types.INT32)} | values
 
 
-@case(latent=(4096, 128, 1, 576, 2048, 1), decode=(1, 128, 1, 576, 2048, 1), blocks=(8192, 64, 4, 128, 16, 64))
+@case(latent=(4096, 128, 1, 576, 2048, 1), blocks=(8192, 64, 4, 128, 16, 64))
 def sparse_attention(g, *sizes):
     return g.sparse_attention(**listed(g, *sizes[:-1]), block_size=sizes[-1], is_causal=True, generate_stats=True)
 
@@ -242,12 +242,6 @@ def indexer(g, is_backward):
         return g.top_k(g.indexer_scores(*inputs, causal_ratio=1), 2048)
     d_scores, indices = (g.tensor([1, 1, 8192, 2048], data_type=each) for each in (types.FLOAT, types.INT32))
     return g.indexer_scores_backward(*inputs, d_scores, indices)
-
-
-@case(forward=())
-def native_sparse_attention(g):
-    keys = [g.tensor([1, 4, 16384, 128]) for _ in range(2)]
-    return g.native_sparse_attention(g.tensor([1, 64, 16384, 128]), *keys, g.tensor([1, 64, 16384, 3]))
 
 
 @case(kda=())

@@ -27,7 +27,7 @@ class TopK {
 
  private:
   static constexpr int kBuckets = 1 << Config::kDigitBits;
-  static constexpr int kInFlight = 4;
+  static constexpr int kInFlight = Config::kWarps == 1 ? 4 : 8;
 
   /// All ranks above `rank` are kept, and the first `ties` that equal it.
   struct alignas(8) Threshold {

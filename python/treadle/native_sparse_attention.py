@@ -8,7 +8,7 @@ import torch
 
 import treadle
 from treadle.api_base import Arguments, Declaration, EntryPoint
-from treadle.standalone.attention import _Attention
+from treadle.standalone.attention import AttentionOperands
 from treadle.standalone.sparse_operands import INT32, SparseOperands
 
 
@@ -41,7 +41,7 @@ def _compression(declaration: Declaration) -> None:
     x, given = SparseOperands(declaration), declaration.given
     g = x.g
     vars(given).update(window_size=(-1, -1), is_causal=False, max_s_q=None, max_s_k=None)
-    attention = _Attention(declaration)
+    attention = AttentionOperands(declaration)
     q, k, v = map(attention.bind, "qkv")
     lengths: list[Any] = [q.get_dim()[2], k.get_dim()[2]]
     if attention.starts:

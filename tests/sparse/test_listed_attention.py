@@ -88,9 +88,13 @@ SLOW_CASES = {
 }
 
 
-def cases(**more_slow):
-    slow = [pytest.param(case, id=name, marks=pytest.mark.slow) for name, case in (SLOW_CASES | more_slow).items()]
-    return pytest.mark.parametrize("case", [*(pytest.param(case, id=name) for name, case in CASES.items()), *slow])
+def cases(**more):
+    """All but the first of `more` are slow."""
+    first, *others = more.items()
+    slow = [pytest.param(case, id=name, marks=pytest.mark.slow) for name, case in (*SLOW_CASES.items(), *others)]
+    return pytest.mark.parametrize(
+        "case", [*(pytest.param(case, id=name) for name, case in (*CASES.items(), first)), *slow]
+    )
 
 
 def plans(g, outputs, case, is_thorough):
@@ -117,7 +121,15 @@ def test_forward(device, rng, slow, case):
         assert_close(results[1], problem.of_queries("stats"), F32, plan)
 
 
-@cases()
+TILES = {"block_size": 64, "entries": 4, "is_causal": True}
+
+
+@cases(
+    tiles=Case(((19, 200), (0, 3), (9, 70)), "packed", heads=12, **TILES),
+    tiles_unequal=Case(features=192, value_features=128, heads=2, **TILES | {"block_size": 128}),
+    tiles_long=Case(((1060, 64),), heads=1, key_heads=1, **TILES | {"is_causal": False}),
+    tiles_many_heads=Case(((3, 200), (3, 10)), "padded", heads=130, key_heads=1, **TILES),
+)
 def test_backward(device, rng, slow, case):
     problem, g = Problem(case, rng), device.graph()
     inputs, options = problem.declare(g)
@@ -132,6 +144,22 @@ def test_backward(device, rng, slow, case):
     for plan, results in plans(g, outputs, case, slow):
         for tensor, result in zip(outputs, results, strict=True):
             assert_close(result, expected[tensor], case.dtype, f"{plan}: {tensor.get_name()}")
+
+
+@pytest.mark.slow
+@pytest.mark.devices("emulated", "cuda")
+def test_whole_tiles_have_a_repeatable_backward_pass_on_tensor_cores(device, rng):
+    problem, g = Problem(Case(((70, 200),), **TILES), rng), device.graph()
+    inputs, options = problem.declare(g)
+    o, stats = g.sparse_attention(*inputs, generate_stats=True, **options)
+    gradients = g.sparse_attention_backward(
+        *inputs, o, g.input(problem.of_queries("d_o").astype(BF16)), stats, **options
+    )
+    outputs = [g.output(tensor, BF16) for tensor in (o, *gradients[:3])]
+    g.deselect_numeric_notes([treadle.numerical_note.NONDETERMINISTIC])
+    first, second = g.run(*outputs), g.run(*outputs)
+    assert "by_keys_ordered" in g.explain()
+    assert all(map(np.array_equal, first, second))
 
 
 def test_row_maxima_and_lists_that_all_heads_share(device, rng):

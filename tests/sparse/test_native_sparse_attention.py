@@ -36,6 +36,8 @@ def case(name, lengths, layout, sizes, given=(), dtype=BF16):
         case("own_keys", [(67, 67), (5, 5), (50, 50)], "packed", (8, 12, 2, 6), OWN_KEYS),
         case("cache", [(2, 90), (2, 33), (2, 1)], "padded", (8, 12, 4, 16), OWN_KEYS[:2]),
         case("no_window", [(50, 50)], "dense", (6, 0, 3, 3), OWN_KEYS[2:], F32),
+        case("skipped_blocks", [(300, 420), (130, 130)], "packed", (16, 12, 2, 2)),
+        case("whole_tiles", [(450, 450)], "dense", (64, 12, 16, 32)),
         case("too_short_to_compress", [(5, 5)], "dense", (8, 3, 8, 8)),
     ],
 )

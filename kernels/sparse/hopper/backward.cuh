@@ -2,11 +2,10 @@
 // registers, and adds each block of keys' gradients to fp32 sums in memory. Two consumers share the panels of both.
 // One of them computes the probabilities, and the other meanwhile their gradients.
 //
-// Config: as KeyRing takes it, with 64 keys; kWeighting, QueryStore, and kAddsKeyGradients.
+// Config: as KeyRing takes it, with 64 keys; kWeighting and QueryStore.
 #pragma once
 
-#include "attention/hopper/store.cuh"
-#include "sparse/hopper/gather.cuh"
+#include "sparse/hopper/backward_parts.cuh"
 
 namespace treadle::kernels::attention::listed {
 
@@ -31,7 +30,6 @@ struct BackwardStorage {
 template <class Config, int kIndex>
 class BackwardConsumer {
   using Storage = BackwardStorage<Config>;
-  using T = typename Config::Element;
   using Sums = Accumulator<kPanelColumns>;  // Of scores too.
   static_assert(Config::kKeys == kPanelColumns);
   static constexpr bool kIsSoftmax = Storage::kIsSoftmax;
@@ -45,8 +43,7 @@ class BackwardConsumer {
   TREADLE_DEVICE BackwardConsumer(const BackwardLaunch& p, Storage& shared, const HeadTile& tile, float scale)
       : p_(p), shared_(shared), tile_(tile), scale_(scale) {
     const Tokens& terms = kIndex == 1 && kIsSoftmax ? p.deltas : p.row_terms;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) terms_[half] = load_or_zero(terms, tile.offset_in(terms, Sums::row(2 * half)));
+    load_row_terms(terms_, terms, tile);
   }
 
   TREADLE_DEVICE void run(int blocks) {
@@ -60,7 +57,7 @@ class BackwardConsumer {
                           shared_.ring.numbers(stage).load(Sums::row(2))};
       add_query_gradients(stage);
       shared_.ring.release(stage);
-      if constexpr (Config::kAddsKeyGradients) add_key_gradients(keys);
+      add_key_gradients(keys);
     }
     finish();
   }
@@ -90,10 +87,7 @@ class BackwardConsumer {
   TREADLE_DEVICE void share_softmax_gradients(int stage) {
     if constexpr (kIndex == 0) {
       Sums values = product(shared_.q, shared_.ring.keys(stage));
-#pragma unroll
-      for (int i = 0; i < values.kRegisters; ++i)
-        values[i] = ptx::exp2_approx(ptx::fma(values[i], scale_ * kLog2E, -terms_[values.row_half(i)] * kLog2E));
-      KeyMask<Config::kKeys>(shared_.ring.numbers(stage)).apply(values, 0);
+      to_probabilities(values, scale_, terms_, shared_.ring.numbers(stage));
       meet();
       publish(shared_.probabilities, values);
       meet();
@@ -104,8 +98,7 @@ class BackwardConsumer {
       const auto probabilities = load_operand(shared_.probabilities);
 #pragma unroll
       for (int i = 0; i < values.kRegisters; ++i) {
-        const T probability{uint16_t(probabilities.steps[i / 8][i / 2 % 4] >> i % 2 * 16)};
-        values[i] = ptx::to_float(probability) * ((values[i] - terms_[values.row_half(i)]) * scale_);
+        values[i] = element_of(probabilities, i) * ((values[i] - terms_[values.row_half(i)]) * scale_);
       }
       publish(shared_.d_scores, values);
     }
@@ -166,12 +159,7 @@ class BackwardConsumer {
 
   template <int kFirst, int kEnd, class Issue>
   TREADLE_DEVICE void add_panels(const KeyTokens& tensor, const int (&keys)[2], Issue issue) const {
-    float* rows[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      rows[half] = static_cast<float*>(tensor.data) + 2 * hopper::lane_column() +
-                   row_of(tensor, tile_.batch, tile_.first_head / tensor.group, max(keys[half], 0));
-    }
+    const KeySumRows rows(tensor, tile_.batch, tile_.first_head, keys);
 #pragma unroll
     for (int panel = kFirst; panel < kEnd; panel += kBackwardConsumers) {
       Sums sums{};
@@ -179,15 +167,7 @@ class BackwardConsumer {
       issue(sums, panel);
       wgmma::commit();
       wgmma::wait<0>(sums);
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        if (keys[half] == kAbsent) continue;
-#pragma unroll
-        for (int i = 2 * half; i < sums.kRegisters; i += 8)
-          ptx::reduce_add(rows[half] + panel * kPanelColumns + i / 8 * 16, sums[i], sums[i + 1], sums[i + 4],
-                          sums[i + 5]);
-      }
-      ptx::sync_warp();
+      rows.add(sums, panel * kPanelColumns);
     }
   }
 
@@ -196,14 +176,9 @@ class BackwardConsumer {
     meet();
     const hopper::StagingTile staging{(kIndex == 0 ? shared_.probabilities : shared_.d_scores).address};
 #pragma unroll
-    for (int i = 0; i < kOwnPanels; ++i) {
-      const int first = (kFirstPanel + 2 * i) * kPanelColumns;
-      Config::QueryStore::store(p_.d_q, p_.features - first, d_q_[i], staging, [&](int row) {
-        const int64_t offset = tile_.offset_in(p_.d_q, row);
-        return hopper::StoredRow{offset + first * p_.d_q.feature_stride, offset != kAbsent};
-      });
-      ptx::sync_warp();
-    }
+    for (int i = 0; i < kOwnPanels; ++i)
+      store_query_gradient<typename Config::QueryStore>(p_, tile_, d_q_[i], (kFirstPanel + 2 * i) * kPanelColumns,
+                                                        staging);
     if constexpr (!kIsSoftmax && kIndex == 0) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
@@ -244,7 +219,7 @@ struct HopperBackward {
     const int warpgroup = warpgroup_index();
     if (warpgroup == 0) {
       ptx::shrink_registers<48>();
-      if (blocks > 0) produce(p, shared, tile, blocks);
+      load_head_tile<Config>(p, shared, tile, blocks);
     } else if (warpgroup == 1) {
       ptx::grow_registers<216>();
       BackwardConsumer<Config, 0>(p, shared, tile, evaluate_scalars(params.scalars).score_scale).run(blocks);
@@ -252,20 +227,6 @@ struct HopperBackward {
       ptx::grow_registers<240>();
       BackwardConsumer<Config, 1>(p, shared, tile, evaluate_scalars(params.scalars).score_scale).run(blocks);
     }
-  }
-
- private:
-  /// Q and dO arrive with the first keys.
-  static TREADLE_DEVICE void produce(const BackwardLaunch& p, BackwardStorage<Config>& shared, const HeadTile& tile,
-                                     int blocks) {
-    const int row = looked_up_row<kFragmentRows>();
-    gather(shared.q, p.q, p.features, tile.offset_in(p.q, row));
-    if constexpr (BackwardStorage<Config>::kIsSoftmax)
-      gather(shared.d_o[0], p.d_o, p.value_features, tile.offset_in(p.d_o, row));
-    const KeyList list = tile.list(p, p.lists);
-    for (int block = 0; block < blocks; ++block)
-      shared.ring.fill(p, tile.batch, tile.first_head, list.key_at(block * Config::kKeys + row));
-    shared.ring.drain();
   }
 };
 

@@ -72,10 +72,11 @@ struct HopperForward {
   static TREADLE_DEVICE void load_tiles(const GatherLaunch& p, Storage& shared, Announce announce_next) {
     for (QueryTile tile = shared.tiles.receive(); tile.blocks > 0; tile = shared.tiles.receive()) {
       const Keys keys(p, tile);
+      const KeyAndValueRows rows(p, tile.batch, tile.head);
       const int64_t query_row = offset_in(p.q, p, tile, looked_up_row<kFragmentRows>());
       for (int block = 0; block < tile.blocks; ++block) {
         const int slot = tile.top_key - block * Config::kKeys + looked_up_row<Config::kKeys>();
-        shared.ring.fill(p, tile.batch, tile.head, keys.key_at(slot));
+        shared.ring.fill(p, rows, keys.key_at(slot));
         if (block > 0) continue;
         const Stage stage = shared.q_pipe.acquire();
         gather(shared.q, p.q, p.features, query_row);

@@ -29,8 +29,8 @@ TREADLE_DEVICE void gather(Tile tile, const Tokens& tensor, int features, int64_
   for (int first = 0; first < kWarpRows; first += kWarpThreads / kLanes) {
     const int row = first + ptx::lane_index() / kLanes;
     const int64_t offset = ptx::shuffle(own_offset, row);
-    const int present = offset == kAbsent ? 0 : features - column;
-    const auto* source = static_cast<const typename Tile::Element*>(tensor.data) + max<int64_t>(offset, 0) + column;
+    const int present = offset < 0 ? 0 : features - column;
+    const auto* source = static_cast<const typename Tile::Element*>(tensor.data) + (offset < 0 ? 0 : offset) + column;
     const uint32_t address = tile.address_of(warp_in_warpgroup() * kWarpRows + row, column);
 #pragma unroll
     for (int panel = 0; panel < Tile::kPanels; ++panel) {
@@ -39,6 +39,44 @@ TREADLE_DEVICE void gather(Tile tile, const Tokens& tensor, int features, int64_
     }
   }
 }
+
+/// The rows of one head of one sequence. Its start is looked up once, since producers have little time for each block.
+class HeadRows {
+ public:
+  TREADLE_DEVICE HeadRows(const Tokens& tensor, int batch, int head)
+      : start_(row_of(tensor, batch, head, 0)), stride_(tensor.token_stride) {}
+
+  TREADLE_DEVICE int64_t operator[](int token) const { return token == kAbsent ? kAbsent : start_ + token * stride_; }
+
+ private:
+  int64_t start_, stride_;
+};
+
+/// The same for K or V, which may be paged. `head` is a query head.
+class KeyRows {
+ public:
+  TREADLE_DEVICE KeyRows(const KeyTokens& tensor, int batch, int head)
+      : tensor_(tensor),
+        batch_(batch),
+        head_(head),
+        rows_(tensor, tensor.table.data ? 0 : batch, head / tensor.group) {}
+
+  TREADLE_DEVICE int64_t operator[](int key) const {
+    return tensor_.table.data ? row_or_absent(tensor_, batch_, head_, key) : rows_[key];
+  }
+
+ private:
+  const KeyTokens& tensor_;
+  int batch_, head_;
+  HeadRows rows_;
+};
+
+struct KeyAndValueRows {
+  KeyRows keys, values;
+
+  TREADLE_DEVICE KeyAndValueRows(const Problem& p, int batch, int head)
+      : keys(p.k, batch, head), values(p.v, batch, head) {}
+};
 
 /// Which columns of a block of scores have a key.
 template <int kKeys>
@@ -91,15 +129,23 @@ class KeyRing {
   TREADLE_DEVICE void initialize() const { pipe_.initialize(kWarpgroupThreads + kWarpgroupWarps); }
 
   /// Each thread gives the key of its looked_up_row.
-  TREADLE_DEVICE void fill(const Problem& p, int batch, int head, int key) {
-    const int64_t key_row = row_or_absent(p.k, batch, head, key);
-    const int64_t value_row = Config::kSharesValues ? 0 : row_or_absent(p.v, batch, head, key);
+  TREADLE_DEVICE void fill(const Problem& p, const KeyAndValueRows& rows, int key) {
+    const int64_t key_row = rows.keys[key];
+    const int64_t value_row = Config::kSharesValues ? 0 : rows.values[key];
+    fill(key, [&](int stage) {
+      gather(keys_[stage], p.k, p.features, key_row);
+      if constexpr (!Config::kSharesValues) gather(values_[stage], p.v, p.value_features, value_row);
+    });
+  }
+
+  /// With other rows of the same shape, which `copy(stage)` brings, and any number for each.
+  template <class Copy>
+  TREADLE_DEVICE void fill(int number, Copy copy) {
     const Stage stage = pipe_.acquire();
-    gather(keys_[stage], p.k, p.features, key_row);
-    if constexpr (!Config::kSharesValues) gather(values_[stage], p.v, p.value_features, value_row);
+    copy(stage);
     ptx::copy_async_arrive(stage.full);
     // That arrival does not publish ordinary stores.
-    if (ptx::lane_index() < kKeys / kWarpgroupWarps) numbers_[stage].store(looked_up_row<kKeys>(), key);
+    if (ptx::lane_index() < kKeys / kWarpgroupWarps) numbers_[stage].store(looked_up_row<kKeys>(), number);
     ptx::sync_warp();
     if (ptx::lane_index() == 0) pipe_.commit(stage);
   }

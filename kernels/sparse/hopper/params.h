@@ -26,6 +26,24 @@ struct BackwardLaunch : ListBackward {
   KeyTokens key_sums, value_sums;
 };
 
+/// For each tile of 64 keys, a row of words: whether any query lists it twice, and then a bit for each query.
+struct Listings {
+  uint32_t* words;
+  int tiles, pitch;
+
+  TREADLE_HOST_DEVICE uint32_t* row(const Problem& p, int batch, int head, int tile) const {
+    return words + ((int64_t{batch} * p.heads + head) / p.k.group * tiles + tile) * pitch;
+  }
+};
+
+struct KeyMajorLaunch : BackwardLaunch {
+  static constexpr int kMarkingThreads = 256;
+
+  Listings listings;
+  hopper::Packing packing;
+  int run_queries;  ///< Of one block: a multiple of 32.
+};
+
 struct KeySumProblem {
   static constexpr int kThreads = 256;
 

@@ -64,14 +64,14 @@ class HopperScores {
     const int end = min(first_slot_ + p_.run_slots, p_.lists.entries);
     const int used = min(ptx::redux_max(list_of(first_query_ + ptx::lane_index() % kBlockQueries).slots()), end);
     const KeyList list = list_of(first_query_);
+    const KeyRows key_rows(p_.k, batch_, head_);
     // Each warpgroup copies its share of the keys.
     const auto load = [&](int first, int stage) {
       constexpr int kShare = kKeys / Config::kWarpgroups;
       const int row = warpgroup_ * kShare + looked_up_row<kShare>();
       if (first < used) {
         const int key = first + row >= used ? kAbsent : p_.lists.indices.data ? list.key_at(first + row) : first + row;
-        gather(k_[stage].template rows<kShare>(warpgroup_ * kShare), p_.k, p_.features,
-               row_or_absent(p_.k, batch_, head_, key));
+        gather(k_[stage].template rows<kShare>(warpgroup_ * kShare), p_.k, p_.features, key_rows[key]);
         if (ptx::lane_index() < kShare / kWarpgroupWarps) numbers_[stage].store(row, key);
       }
       ptx::copy_async_commit();

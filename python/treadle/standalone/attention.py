@@ -10,7 +10,7 @@ import treadle
 from treadle.api_base import Arguments, Declaration
 
 
-class _Attention:
+class AttentionOperands:
     """Tensors are (B, H, S, D), or with cumulative lengths (T, H, D) or (1, T, H, D). lse lacks the last axis."""
 
     def __init__(self, declaration: Declaration) -> None:
@@ -47,7 +47,7 @@ class _Attention:
 
 def forward(declaration: Declaration) -> None:
     """o = scale_output softmax(scale_softmax q k^T) v, and each row's log-sum-exp. Bands start at the bottom right."""
-    attention = _Attention(declaration)
+    attention = AttentionOperands(declaration)
     if declaration.given.scale_output != 1:
         # The two factors of a user's dropout multiply the probabilities, inside the kernel.
         factors = (declaration.given.scale_output, 1.0)
@@ -62,7 +62,7 @@ def forward(declaration: Declaration) -> None:
 
 def backward(declaration: Declaration) -> None:
     """The gradients of attention, from its result and log-sum-exp."""
-    attention = _Attention(declaration)
+    attention = AttentionOperands(declaration)
     q, k, v, o, do, lse = map(attention.bind, ("q", "k", "v", "o", "do", "lse"))
     gradients = declaration.graph.sdpa_backward(q, k, v, o, do, lse, **attention.options)
     for name, gradient in zip(("dq", "dk", "dv"), gradients, strict=True):

@@ -62,11 +62,11 @@ def _allocate(
     return in_layout_of(query, value.shape[-1]), query.new_empty(rows, dtype=torch.float32)
 
 
-def _column(graph: OpGraph, vector: treadle.tensor) -> treadle.tensor:
+def as_column(graph: OpGraph, vector: treadle.tensor) -> treadle.tensor:
     return graph.view(vector, lambda tensor: tensor.view(tensor.numel(), 1, 1, 1))
 
 
-def _clamped(graph: OpGraph, index: treadle.tensor, lowest: treadle.tensor, highest: treadle.tensor) -> treadle.tensor:
+def clamped(graph: OpGraph, index: treadle.tensor, lowest: treadle.tensor, highest: treadle.tensor) -> treadle.tensor:
     """The kernels trust offsets and pages, and these come from the user's data."""
     return graph.min(graph.max(index, lowest, INT32).set_data_type(INT32), highest, INT32).set_data_type(INT32)
 
@@ -79,16 +79,18 @@ class Side:
             getattr(graph.named, f"{what}_{suffix}") for what in ("seq_len", "starts", "longest")
         )
         self.graph, self.starts = graph, None
-        self.options: dict[str, Any] = {f"seq_len_{suffix}": _column(graph, lengths)} if lengths else {}
+        self.options: dict[str, Any] = {f"seq_len_{suffix}": as_column(graph, lengths)} if lengths else {}
         if starts is None:
             return
         tokens = len(graph.arguments[name])
         end = graph.tensor_scalar(tokens)
         self.batch, self.capacity = graph.tensor_of(starts).numel() - 1, min(longest, tokens)
-        self.starts = _clamped(graph, _column(graph, starts), zeros, end)
+        self.starts = clamped(graph, as_column(graph, starts), zeros, end)
         if lengths:
             room = graph.sub(end, graph.slice(self.starts, [slice(0, self.batch)]), INT32).set_data_type(INT32)
-            self.options = {f"seq_len_{suffix}": _clamped(graph, _column(graph, lengths), graph.tensor_scalar(0), room)}
+            self.options = {
+                f"seq_len_{suffix}": clamped(graph, as_column(graph, lengths), graph.tensor_scalar(0), room)
+            }
         else:
             self.options = {f"cu_seq_len_{suffix}": self.starts}
         self.options[f"max_total_seq_len_{suffix}"] = tokens
@@ -145,7 +147,7 @@ def _common(graph: OpGraph) -> tuple[Side, Side, dict[str, Any]]:
         "bias": given.bias,
         "key_intervals": given.key_intervals,
         "sink_token": given.sinks and graph.view(given.sinks, _along_heads),
-        "dropout": given.seed and (given.dropout_p, _column(graph, given.seed), graph.tensor_scalar(0)),
+        "dropout": given.seed and (given.dropout_p, as_column(graph, given.seed), graph.tensor_scalar(0)),
         "score_mod": cap if given.soft_cap else None,
         "diagonal_band_left_bound": given.left_bound,
         "diagonal_band_right_bound": given.right_bound,
@@ -163,7 +165,7 @@ def _declare(graph: OpGraph, *_: Any) -> None:
         if pages == 0:
             raise ValueError("the cache has no pages")
         table = graph.view(table, lambda each: each[:, None, :, None])
-        table = _clamped(graph, table, graph.tensor_scalar(0), graph.tensor_scalar(pages - 1))
+        table = clamped(graph, table, graph.tensor_scalar(0), graph.tensor_scalar(pages - 1))
         options |= {"paged_attention_k_table": table, "paged_attention_v_table": table}
     output, lse = graph.sdpa(generate_stats=True, **options)
     queries.write(output, graph.results[0])

@@ -7,7 +7,7 @@ from torch import Tensor
 
 import treadle
 
-from .attention_op import _clamped, _column, in_layout_of, scale_of
+from .attention_op import as_column, clamped, in_layout_of, scale_of
 from .checks import require_axes
 from .gradients import Gradients
 from .graph_op import GraphOp
@@ -216,7 +216,7 @@ def _allocate_latent(
 def _declare_latent(graph: OpGraph, query: Any, cache: Any, seq_len_kv: Any, table: Any, *_: Any) -> None:
     if table:
         last_page = graph.tensor_scalar(cache.get_dim()[0] - 1)
-        table = _clamped(graph, graph.view(table, _pages), graph.tensor_scalar(0), last_page)
+        table = clamped(graph, graph.view(table, _pages), graph.tensor_scalar(0), last_page)
     output, lse = graph.sdpa(
         query,
         cache,
@@ -224,7 +224,7 @@ def _declare_latent(graph: OpGraph, query: Any, cache: Any, seq_len_kv: Any, tab
         generate_stats=True,
         attn_scale=scale_of(graph),
         use_padding_mask=True,
-        seq_len_kv=_column(graph, seq_len_kv),
+        seq_len_kv=as_column(graph, seq_len_kv),
         use_causal_mask_bottom_right=graph.named.is_causal,
         paged_attention_k_table=table,
         paged_attention_v_table=table,

@@ -1,5 +1,8 @@
 #include "engines/sparse/hopper.h"
 
+#include <algorithm>
+#include <bit>
+
 namespace treadle::attention::listed {
 namespace {
 
@@ -43,6 +46,12 @@ void Operands::require_vectors(Binder& binder, device::Problem& params, const At
   binder.point(params.q.data, attention.q.view.address(), kVectorBytes);
   binder.point(params.k.data, attention.k.view.address(), kVectorBytes);
   binder.point(params.v.data, attention.v.view.address(), kVectorBytes);
+}
+
+hopper::Packing packing_of(const Attention& attention, bool has_one_query) {
+  auto heads = static_cast<int>(std::min<int64_t>(attention.heads_per_group(), kWarpgroupRows));
+  while (attention.heads_per_group() % heads != 0) --heads;
+  return {heads, static_cast<int>(std::bit_width(static_cast<unsigned>((has_one_query ? kWarpgroupRows : heads) - 1)))};
 }
 
 std::string gather_obstacle(const Attention& attention, int64_t slots) {

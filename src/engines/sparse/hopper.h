@@ -27,6 +27,9 @@ struct Operands {
   static void require_vectors(Binder& binder, device::Problem& params, const Attention& attention);
 };
 
+/// The most heads that divide a group and fit a tile.
+hopper::Packing packing_of(const Attention& attention, bool has_one_query);
+
 /// Why no such kernel can run the problem; empty if one may.
 std::string gather_obstacle(const Attention& attention, int64_t slots);
 

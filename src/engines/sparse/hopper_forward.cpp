@@ -1,6 +1,5 @@
 // Chooses the tiles and the schedule of kernels/sparse/hopper/forward.cuh, for lists and for sdpa's large heads.
 #include <algorithm>
-#include <bit>
 #include <cmath>
 #include <limits>
 
@@ -43,13 +42,6 @@ struct Tiling {
     stages = std::min(stages + (room - shared_bytes()) / operands.stage_bytes(keys), kMostStages);
   }
 };
-
-/// The most heads that divide a group and fit a tile. With lists, a tile has one query.
-hopper::Packing packing_of(const Attention& attention, bool has_lists) {
-  auto heads = static_cast<int>(std::min<int64_t>(attention.heads_per_group(), kWarpgroupRows));
-  while (attention.heads_per_group() % heads != 0) --heads;
-  return {heads, static_cast<int>(std::bit_width(static_cast<unsigned>((has_lists ? kWarpgroupRows : heads) - 1)))};
-}
 
 class ForwardPlan {
  public:

@@ -12,7 +12,7 @@ struct Team {
   int warps, digit_bits;
 
   static Team for_row(int64_t columns) {
-    return columns <= 1024 ? Team{1, 8} : columns <= 8192 ? Team{4, 8} : Team{16, 11};
+    return columns <= 1024 ? Team{1, 8} : columns <= 8192 ? Team{4, 8} : Team{32, 11};
   }
   /// The histogram, two tables of tallies, and a threshold.
   int shared_bytes() const { return (4 << digit_bits) + 16 * warps + 16; }

@@ -1,7 +1,6 @@
 // Native sparse attention: a gated sum of attention over compressed keys, over the blocks that this finds the most
 // important, and over a sliding window.
 #include <array>
-#include <cmath>
 
 #include "graph/ops/sparse/compression.h"
 #include "graph/ops/sparse/lists.h"
@@ -88,13 +87,26 @@ class Layer : public Sizes {
     if (branch == kWindow) attention.band.left = static_cast<int>(window);
   }
 
-  /// Hides the compressed keys that a query comes before the end of.
-  Expression compressed_mask(const Dims& dims) const {
-    const Value diagonal = reshape(batch.diagonal(builder_), {dims[kBatchAxis], 1, 1, 1});
-    const Value position = builder_.coordinate(dims, kTokenAxis) + builder_.load(builder_.stored(diagonal));
-    const Value score = builder_.placeholder(dims, Dtype::kFloat32);
-    const Value is_seen = compression.has_ended(builder_.coordinate(dims, kFeatureAxis), position);
-    return builder_.function(dims, {score}, {select(is_seen, score, -INFINITY)});
+  /// Hides the compressed keys that have not ended at a query, and skips the blocks that have only such.
+  void mask_compressed(Attention& attention) const {
+    using kernels::attention::BlockKind;
+    using kernels::attention::kMaskBlock;
+    const Dims dims = attention.score_dims();
+    const Value diagonal =
+        builder_.load(builder_.stored(reshape(batch.diagonal(builder_), {dims[kBatchAxis], 1, 1, 1})));
+    const auto is_seen = [&](Value query, Value key) { return compression.has_ended(key, query + diagonal); };
+    const Value kept = is_seen(builder_.coordinate(dims, kTokenAxis), builder_.coordinate(dims, kFeatureAxis));
+    attention.mask = builder_.function(dims, {}, {broadcast(cast(kept, Dtype::kFloat32), dims)});
+    if (dims[kTokenAxis] <= kMaskBlock || dims.back() == 0) return;
+
+    const Dims map{dims[kBatchAxis], 1, ceil_div(dims[kTokenAxis], kMaskBlock), ceil_div(dims.back(), kMaskBlock)};
+    const Value query = builder_.coordinate(map, kTokenAxis) * kMaskBlock;
+    const Value key = builder_.coordinate(map, kFeatureAxis) * kMaskBlock;
+    const auto code = [](BlockKind kind) { return static_cast<int>(kind); };
+    const Value some =
+        select(is_seen(query, key + (kMaskBlock - 1)), code(BlockKind::kFull), code(BlockKind::kPartial));
+    const Value kinds = select(is_seen(query + (kMaskBlock - 1), key), some, code(BlockKind::kEmpty));
+    attention.block_map = {builder_.stored(cast(kinds, Dtype::kUint8)).broadcast_to(map), kMaskBlock, kMaskBlock};
   }
 
   /// Of each query, among the keys.
@@ -172,7 +184,7 @@ void decompose_forward(Lowering& op) {
 
   const auto compressed = std::make_shared<AttentionForward>();
   describe(kCompressed, *compressed);
-  compressed->score = layer.compressed_mask(compressed->score_dims());
+  layer.mask_compressed(*compressed);
   builder.run(compressed);
 
   const Value positions = layer.positions();
@@ -253,7 +265,7 @@ Gradients differentiate_branch(Lowering& op, const Layer& layer, int branch) {
   } else {
     const auto anchor = std::make_shared<AttentionBackward>();
     layer.describe(branch, *anchor);
-    if (branch == kCompressed) anchor->score = layer.compressed_mask(anchor->score_dims());
+    if (branch == kCompressed) layer.mask_compressed(*anchor);
     anchor->o = queries.of(o);
     anchor->stats = stats;
     anchor->total_queries = op.dims("Q")[kBatchAxis] * queries.tokens;
