@@ -105,6 +105,11 @@ def test_query_heads_that_share_keys_and_values(device, op):
     usual(op, [70], heads=(4, 2, 2)).check(device, ENGINE)
 
 
+@pytest.mark.parametrize("op", ["gdn_bwd", pytest.param("mamba2_bwd", marks=pytest.mark.slow)])
+def test_gradients_of_large_values_are_found_in_parts(device, op):
+    usual(op, [70, 30], sizes=(96, 192), given=(*STATES, "D")).check(device, ENGINE)
+
+
 @pytest.mark.slow
 def test_values_of_three_slices(device):
     Problem("gdn", [130], heads=(1, 1, 1), sizes=(64, 136), dtype=F16).check(device, ENGINE)

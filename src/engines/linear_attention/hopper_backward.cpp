@@ -7,9 +7,6 @@
 namespace treadle::linear {
 namespace {
 
-/// The last kernel holds all slices of a state in shared memory.
-constexpr int kMostSlices = 2;
-
 class Backward {
  public:
   Backward(const LinearAttentionBackward& anchor, const Target& target)
@@ -75,10 +72,12 @@ Offer offer(const Step& step, const Target& target) {
   const auto* anchor = step.anchor<LinearAttentionBackward>();
   if (anchor == nullptr) return {};
   if (const std::string reason = obstacle(*anchor, {anchor->d_o}); !reason.empty()) return decline("{}", reason);
+  constexpr int64_t kMostRows = LinearAttentionBackward::kMostRows;  // The last kernel holds them all in shared memory.
+  if (anchor->rows > kMostRows)
+    return decline("the values' head size of {} has no equal parts that are multiples of 8 up to {}", anchor->rows,
+                   kMostRows);
   const Backward backward(*anchor, target);
   const Chunked& problem = backward.problem();
-  if (problem.slices() > kMostSlices)
-    return decline("the values have a head size of {}, and the most is {}", anchor->rows, kMostSlices * hopper::kSlice);
   if (!problem.fills_its_chunks() && !anchor->is_batch_invariant)
     return decline("the sequences are too short to be taken in chunks");
 

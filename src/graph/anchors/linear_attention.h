@@ -69,6 +69,9 @@ struct LinearAttention : Anchor, Recurrence {
 
 /// All gradients at once, for tuned engines.
 struct LinearAttentionBackward : Anchor, Recurrence {
+  /// Beyond this, the rows of a state are better given as several heads.
+  static constexpr int64_t kMostRows = 128;
+
   View d_o;
   std::optional<View> d_final_state;
   View d_q, d_k;  ///< They have equally many heads, and each is the sum over the state's heads that share it.

@@ -22,6 +22,16 @@ Value through_normalization(Value gradient, Value x) {
   return (gradient - x * (inverse * inverse * sum(gradient * x, kFeatures))) * inverse;
 }
 
+/// The fewest equal parts of a state's rows, of whole 16-byte vectors, that are small enough; 1 if a few will not do.
+int64_t parts_of(int64_t rows) {
+  constexpr int kVector = 8, kMostParts = 8;
+  for (int parts = 1; parts <= kMostParts; ++parts) {
+    if (rows <= parts * LinearAttentionBackward::kMostRows && (parts == 1 || rows % (kVector * parts) == 0))
+      return parts;
+  }
+  return 1;
+}
+
 /// The same recurrence on the transposed state, with nothing to write or read yet.
 LinearAttention transposed(const LinearAttention& scan) {
   LinearAttention result;
@@ -48,7 +58,27 @@ Gradients Layer::gradients(const Operands& x, Value d_o, Method method) {
   return d;
 }
 
+/// The rows of a state do not depend on each other, so each part of them can be a head that shares all but its values.
+Gradients Layer::fused_gradients_in_parts(const Operands& x, Value d_o, int64_t parts) {
+  Layer finer = *this;
+  finer.heads *= parts;
+  finer.value_size /= parts;
+  const Dims dims{sequences_.tokens, finer.heads, finer.value_size};
+  Operands operands = x;
+  operands.v = reshape(for_every_head(x.v), dims);
+  for (Value* gate : {&operands.log_decay, &operands.strength, &operands.skip}) {
+    if (*gate) *gate = finer.for_every_head(*gate);
+  }
+  Gradients d = finer.fused_gradients(operands, reshape(d_o, dims));
+  d.v = reshape(d.v, d_o.dims());
+  d.log_decay = sum_of_sharers(d.log_decay, x.log_decay);
+  d.strength = sum_of_sharers(d.strength, x.strength);
+  if (d.initial_state) d.initial_state = reshape(d.initial_state, state_dims());
+  return d;
+}
+
 Gradients Layer::fused_gradients(const Operands& x, Value d_o) {
+  if (const int64_t parts = parts_of(value_size); parts > 1) return fused_gradients_in_parts(x, d_o, parts);
   const auto anchor = std::make_shared<LinearAttentionBackward>();
   static_cast<Recurrence&>(*anchor) = recurrence(x);
   anchor->d_o = builder_.stored(d_o);
@@ -173,7 +203,7 @@ Value Layer::recall(LinearAttention anchor) {
 Value Layer::for_every_head(Value value) {
   const int64_t sharers = heads / value.dims()[1];
   if (sharers == 1) return value;
-  const Dims dims{sequences_.tokens, heads, value.dims()[2]};
+  const Dims dims{value.dims()[0], heads, value.dims()[2]};
   const Value head = builder_.coordinate(dims, 1) / builder_.integer_parameter(sharers, Dtype::kInt32);
   return gather(value, {builder_.coordinate(dims, 0), head, builder_.coordinate(dims, 2)});
 }

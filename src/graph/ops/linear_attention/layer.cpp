@@ -54,7 +54,8 @@ Value Layer::masked(Value value) {
 }
 
 std::optional<View> Layer::state(std::string_view port) {
-  return op_.has(port) ? std::optional(op_.view(port)) : std::nullopt;
+  if (!op_.has(port)) return std::nullopt;
+  return builder_.stored(reshape(op_.raw(port), {op_.dims(port)[0], heads, value_size, key_size}));
 }
 
 Recurrence Layer::recurrence(const Operands& x) {

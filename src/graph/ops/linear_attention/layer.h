@@ -79,6 +79,7 @@ class Layer : public Sizes {
  private:
   Recurrence recurrence(const Operands& x);
   Gradients fused_gradients(const Operands& x, Value d_o);
+  Gradients fused_gradients_in_parts(const Operands& x, Value d_o, int64_t parts);
   Gradients gradients_by_recurrences(const Operands& x, Value d_o);
   Value decay_gradient(Value changes, Value first, Value at_checkpoints, int64_t interval);
 
