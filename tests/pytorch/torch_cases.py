@@ -151,7 +151,7 @@ def delta_rule_case(function, *gate_shape):
 
 def plain_mamba2(x, dt, a, b, c, d):
     step = functional.softplus(dt)
-    y, state = plain_recurrence(c, b, x, (a * step)[..., None], step, x.new_zeros(2, 2, 32, 64), erases=False)
+    y, state = plain_recurrence(c, b, x, (a * step)[..., None], step, x.new_zeros(2, 8, 32, 64), erases=False)
     return y + d[:, None] * x + 0 * state.sum()
 
 
@@ -245,12 +245,13 @@ CASES = {
     "mamba2": Case(
         lambda *t: ours.mamba2(*t[:5], D=t[5])[0],
         plain_mamba2,
+        # The gradient of A is one sum for each head. Of only a few such sums, all may be small by chance.
         lambda make, n: (
-            make(2, n, 2, 32),
-            make(2, n, 2),
-            make.constant(2).abs().neg().requires_grad_(),
+            make(2, n, 8, 32),
+            make(2, n, 8),
+            make.constant(8).abs().neg().requires_grad_(),
             *(make(2, n, 1, 64) for _ in "BC"),
-            make(2),
+            make(8),
         ),
     ),
     "causal_conv1d": Case(
