@@ -149,7 +149,8 @@ def _share(x: SparseOperands, scores: tensor, total: tensor) -> Any:
 
 
 @_wrapper(
-    "q, k, w, ratio=4, qhead_per_kv_head?, sm_scale=1.0, q_causal_offsets?",
+    "q, k, w, ratio=4, qhead_per_kv_head?, m_block_size=128, n_block_size=128, q_stage=2, kv_stage=4, sm_scale=1.0, "
+    "q_causal_offsets?",
     lambda x: {"scores": _floats(x.q, *x.q.shape[:2], x.k.shape[1])},
 )
 def _indexer_forward(x: SparseOperands) -> None:

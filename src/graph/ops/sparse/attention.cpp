@@ -82,7 +82,7 @@ void decompose_backward(Lowering& op) {
   op.out("DSINK_TOKEN", -sum(shares, axis_bit(kBatchAxis) | axis_bit(kTokenAxis)));
 }
 
-std::vector<InputDef> inputs(std::vector<InputDef> own) {
+std::vector<InputDef> inputs(const std::vector<InputDef>& own) {
   return with_batch_inputs(sdpa::joined(
       {"Q", "K", input("V").optional(), "INDICES", input("COUNTS").optional(), input("SINK_TOKEN").optional()}, own));
 }
