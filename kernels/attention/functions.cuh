@@ -64,6 +64,8 @@ struct ScalarIo : GeneralIo<Function, OnePoint<Point<1>>> {
     if constexpr (kIndex == 2) result.output_scale = value[0];
     if constexpr (kIndex == 3) result.seed = value[0];
     if constexpr (kIndex == 4) result.offset = value[0];
+    if constexpr (kIndex == 5) result.probability_scale = value[0];
+    if constexpr (kIndex == 6) result.gradient_scale = value[0];
   }
 };
 
@@ -125,6 +127,17 @@ TREADLE_DEVICE Scalars evaluate_scalars(const Operands<Function>& operands) {
   detail::ScalarIo<Function> io{{operands, {{{0}, true}}}, {}};
   Function::run(io);
   return io.result;
+}
+
+/// What is left of `values` once they have been stored as T, times `scale`.
+template <class T, int kCount>
+TREADLE_DEVICE Vec<float, kCount> rounded_through(const Vec<float, kCount>& values, float scale) {
+  if constexpr (kIsSame<T, float>) {
+    return values;
+  } else {
+    const auto stored = cast<float>(cast<T>(apply<function::Mul>(values, splat(scale))));
+    return apply<function::Mul>(stored, splat(scale == 0 ? 0.0F : ptx::rcp_approx(scale)));
+  }
 }
 
 /// `points` have the coordinates batch, head, query and key.

@@ -64,6 +64,8 @@ struct Scalars {
   float kept_scale;    ///< Multiplies the probabilities after the softmax.
   float output_scale;  ///< Multiplies O last, after its amax is taken.
   int64_t seed, offset;
+  /// Only where the backward pass rounds its probabilities and their gradients to fp8.
+  float probability_scale, gradient_scale;
 };
 
 }  // namespace treadle::kernels::attention

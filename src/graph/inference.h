@@ -24,6 +24,8 @@ class Inference : public NodeReader {
 
   void default_dims(std::string_view port, const Dims& dims);
   void default_strides(std::string_view port, const Dims& strides);
+  /// For an input whose declared strides do not describe its memory.
+  void replace_strides(std::string_view port, const Dims& strides) { tensors_[id(port)].strides = strides; }
   void default_layout(std::string_view port, const AxisList& order);
   void default_type(std::string_view port, DataType type);
   /// The original copies strides, gaps included, and programs allocate by what they read back. Where the dims differ

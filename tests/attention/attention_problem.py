@@ -106,6 +106,7 @@ class Data:
         if p.bounds:  # They drift along the diagonal, so that there are blocks of each kind.
             offsets = np.sort(rng.integers(-300, 300, (p.batch, p.heads, 1, p.bounds)), 3)
             self.intervals = np.clip(offsets + np.arange(p.max_q)[:, None], 0, p.max_k).astype(np.int32)
+        self.round_probabilities = self.round_gradients = lambda exact: exact
         self.d_stats = normal(FP32, *p.score_shape[:3], 1) if p.d_stats else 0
         self.kept = rng.random((p.batch, 1, p.max_q, p.max_k)) < 0.5 if p.dropout == "mask" else True
 
@@ -177,9 +178,12 @@ def reference(p, data, dtype=np.float64, backward=False):
     d_scores = (gates + probabilities * (1 - gates)) * d_weights if p.hstu else probabilities * (d_weights - delta)
     d_products = stored(d_scores * (p.score_mod.slope(products, i, j) if p.score_mod else 1)) * compute(p.scale)
     results["d_products"] = d_products
+    d_products = data.round_gradients(d_products)
     results["d_q"] = stored(d_products @ k)
     results["d_k"] = stored(summed(d_products.swapaxes(2, 3) @ q, p.k_heads))
-    results["d_v"] = stored(summed(stored(probabilities * weights).swapaxes(2, 3) @ d_o, p.v_heads))
+    results["d_v"] = stored(
+        summed(stored(data.round_probabilities(probabilities * weights)).swapaxes(2, 3) @ d_o, p.v_heads)
+    )
     results["d_sink"] = -(np.exp(sink - origin) / divisor * delta).sum((0, 2), keepdims=True)
     if p.bias:
         axes = tuple(number for number, axis in enumerate("bhqk") if axis not in p.bias)

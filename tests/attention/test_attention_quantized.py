@@ -97,6 +97,8 @@ def test_fp8_backward(device, rng, ragged):
     exact = reference(p, data)
     o = (exact["o"] * 16).astype(E4M3)
     data.o = o.astype(FP32) / 16
+    data.round_probabilities = lambda x: (x * 8).astype(E4M3).astype(x.dtype) / 8
+    data.round_gradients = lambda x: (x * 64).astype(E4M3).astype(x.dtype) / 64
 
     g = device.graph()
     tensors = Tensors(g, p)

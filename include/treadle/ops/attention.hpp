@@ -881,8 +881,8 @@ class AttentionOperations {
   }
 
   /// The gradients of sdpa_fp8, each stored times its scale. The amaxes are of real values; Amax_dP is that of the
-  /// gradient of Q * K^T. The probabilities and that gradient stay in 16 bits, so each of their scales counts only in
-  /// its product with its descale. Returns dQ, dK, dV, Amax_dQ, Amax_dK, Amax_dV, Amax_dP.
+  /// gradient of Q * K^T. That gradient is rounded to the type of dO after scale_dP, and the probabilities to the type
+  /// of Q after scale_s. Returns dQ, dK, dV, Amax_dQ, Amax_dK, Amax_dV, Amax_dP.
   std::array<TensorPtr, 7> sdpa_fp8_backward(
       const TensorPtr& q, const TensorPtr& k, const TensorPtr& v, const TensorPtr& o, const TensorPtr& d_o,
       const TensorPtr& stats, const TensorPtr& descale_q, const TensorPtr& descale_k, const TensorPtr& descale_v,

@@ -118,7 +118,9 @@ struct Backward {
     });
     const Square weights = weights_of<Config>(params, scalars, points);
     if constexpr (kGradient == Gradient::kValue) {
-      products.add_weighted(sums, apply<function::Mul>(probabilities, weights), true, queries.d_o, part.first_feature);
+      const Square kept = rounded_through<typename Config::StoredProbability>(
+          apply<function::Mul>(probabilities, weights), scalars.probability_scale / scalars.kept_scale);
+      products.add_weighted(sums, kept, true, queries.d_o, part.first_feature);
     } else {
       const Square slopes = make_vec<Square::kCount>(
           [&](int i) { return Config::kHasSoftmax ? probabilities[i] : silu(scores[i]).slope; });
@@ -142,6 +144,7 @@ struct Backward {
           largest = ptx::max(largest, ptx::abs(gradients[i] * scalars.score_scale));
         publish_amax(p.score_gradient_amax, largest);
       }
+      gradients = rounded_through<typename Config::StoredGradient>(gradients, scalars.gradient_scale);
       if constexpr (kGradient == Gradient::kQuery)
         products.add_weighted(sums, gradients, false, k, part.first_feature);
       else

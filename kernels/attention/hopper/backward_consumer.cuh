@@ -105,7 +105,8 @@ class BackwardConsumer {
   }
 
   TREADLE_DEVICE void start_values(Operand& probabilities, int d_o_stage) {
-    if constexpr (Config::kHasSoftmax || !Pointwise::kIsPlain) probabilities = to_operand<T>(scores_);
+    if constexpr (Config::kHasSoftmax || !Pointwise::kIsPlain)
+      probabilities = to_operand_through<T, typename Config::StoredProbability>(scores_, scalars_.probability_scale);
     wgmma::accumulate(d_v_, probabilities, wgmma::transposed(shared_.d_o[d_o_stage]));
   }
 
@@ -189,7 +190,7 @@ class BackwardConsumer {
 #pragma unroll
       for (int i = 0; i < Scores::kRegisters; ++i) amax_ = ptx::max(amax_, ptx::abs(gradients[i]));
     }
-    return to_operand<T>(gradients);
+    return to_operand_through<T, typename Config::StoredGradient>(gradients, scalars_.gradient_scale);
   }
 
   /// As store_fragment, for which the compiler keeps an address for each step of a panel throughout the kernel.

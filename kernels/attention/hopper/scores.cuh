@@ -122,6 +122,15 @@ TREADLE_DEVICE void set_patch(Accumulator<kColumns>& scores, int patch, const Pa
   for (int i = 0; i < Patch::kCount; ++i) scores[patch * Patch::kCount + i] = values[i];
 }
 
+/// As to_operand, by way of Stored. See rounded_through.
+template <class T, class Stored, int kColumns>
+TREADLE_DEVICE RegisterOperand<T, kColumns> to_operand_through(Accumulator<kColumns> values, float scale) {
+#pragma unroll
+  for (int patch = 0; patch < kColumns / kPatchColumns; ++patch)
+    set_patch(values, patch, rounded_through<Stored>(patch_of(values, patch), scale));
+  return to_operand<T>(values);
+}
+
 enum class RowsAre { kQueries, kKeys };
 
 /// Where the elements of a patch lie among all scores.

@@ -588,8 +588,8 @@ def sdpa_fp8_backward(
     dSink_token: tensor | None = None,
 ) -> list[tensor]:
     """The gradients of sdpa_fp8, each stored times its scale. The amaxes are of real values; Amax_dP is that of the
-    gradient of Q * K^T. The probabilities and that gradient stay in 16 bits, so each of their scales counts only in
-    its product with its descale.
+    gradient of Q * K^T. That gradient is rounded to the type of dO after scale_dP, and the probabilities to the
+    type of Q after scale_s.
 
     Returns dQ, dK, dV, Amax_dQ, Amax_dK, Amax_dV, Amax_dP.
     """

@@ -51,6 +51,7 @@ std::vector<Action> emit(const AttentionBackward& anchor) {
                                          {"Gradient::kValue", &anchor.d_v}}) {
     StructWriter config = config_of(anchor);
     config.type("O", anchor.o.view.dtype).type("DO", anchor.d_o.view.dtype).type("Result", result->view.dtype);
+    config.type("StoredProbability", anchor.rounding.probabilities).type("StoredGradient", anchor.rounding.gradients);
     config.type("DScore", anchor.d_score ? anchor.d_score->view.dtype : Dtype::kFloat32)
         .expression("kGradient", gradient);
     actions.emplace_back(KernelCall{

@@ -58,7 +58,7 @@ Tiling choose_tiling(const AttentionBackward& anchor, const Variant& variant) {
   if (largest <= 128) return {64, 128, 128, {{.key_stages = 2}}};
   if (features <= 192 && anchor.v.features() <= 128) {
     const bool is_plain = !anchor.score && !anchor.score_gradient && !anchor.weight && !anchor.drop_probability &&
-                          !anchor.d_score && anchor.has_softmax;
+                          !anchor.d_score && anchor.has_softmax && !anchor.rounding;
     if (is_plain) return {64, 192, 128, {{.gradient_stages = 1}}};
     return {64, 192, 128, {{.for_values = false, .gradient_stages = 1}, values}};
   }
@@ -260,6 +260,7 @@ class BackwardPlan {
     config.constant("kHasDScore", anchor_.d_score.has_value()).constant("kHasSoftmax", anchor_.has_softmax);
     config.constant("kHasIntervals", anchor_.key_intervals.has_value());
     config.type("Walk", lists_ ? "ListedQueryWalk" : "QueryWalk").constant("kIsLean", variant_.is_lean);
+    config.type("StoredProbability", anchor_.rounding.probabilities).type("StoredGradient", anchor_.rounding.gradients);
     config.type("DScore", anchor_.d_score ? anchor_.d_score->view.dtype : Dtype::kFloat32);
     config.type("QuerySums", pass.stages_query_sums ? "StagedQuerySums<Config>" : "DirectQuerySums<Config>");
     config.type("KeyStore", store_for(anchor_.d_k).policy).type("ValueStore", store_for(anchor_.d_v).policy);
@@ -309,8 +310,8 @@ class BackwardPlan {
 
 /// The likeliest first.
 std::vector<Variant> variants_of(const AttentionBackward& anchor) {
-  const bool needs_registers =
-      anchor.score || anchor.score_gradient || anchor.weight || anchor.is_sparse() || !anchor.has_softmax;
+  const bool needs_registers = anchor.score || anchor.score_gradient || anchor.weight || anchor.is_sparse() ||
+                               !anchor.has_softmax || anchor.rounding;
   std::vector<Variant> variants{{.is_lean = true}};
   if (!needs_registers) variants.insert(variants.begin(), Variant{});
   if (has_small_heads(anchor)) {

@@ -189,16 +189,22 @@ class TileGradients {
     } else if (writes_d_score) {
       call_.write(*anchor_.d_score, tile.batch, tile.head, tile.queries.begin, d_s, tile.keys.begin);
     }
-    if (!function_) return;
-    AttentionCall::evaluate(*function_, tile, {&products_, &d_s}, d_s);
-    d_s = ((anchor_.has_softmax ? probabilities_ : slopes_).array() == 0).select(0, d_s);
+    if (function_) {
+      AttentionCall::evaluate(*function_, tile, {&products_, &d_s}, d_s);
+      d_s = ((anchor_.has_softmax ? probabilities_ : slopes_).array() == 0).select(0, d_s);
+    }
+    const auto& scalars = call_.scalars();
+    if (anchor_.score_gradient_amax) amax = d_s.cwiseAbs().maxCoeff() * std::abs(scalars.score_scale);
+    round_through(anchor_.rounding.probabilities, scalars.probability_scale / scalars.kept_scale, kept);
+    round_through(anchor_.rounding.gradients, scalars.gradient_scale, d_s);
   }
 
   Matrix q, d_o, k;
   Column stats;  ///< +inf for a row with no keys.
   Column deltas;
-  Matrix kept;  ///< The probabilities after dropout.
-  Matrix d_s;   ///< The gradient of the scaled products.
+  Matrix kept;     ///< The probabilities after dropout.
+  Matrix d_s;      ///< The gradient of the scaled products.
+  float amax = 0;  ///< Of the gradient of the products, before any rounding.
 
  private:
   const AttentionBackward& anchor_;
@@ -243,8 +249,7 @@ void run_for_queries(const AttentionBackward& anchor, const Addresses& addresses
       if (call.kind_of(tile) == BlockKind::kEmpty) return;
       gradients.compute(tile, anchor.d_score.has_value());
       sums.noalias() += gradients.d_s * gradients.k;
-      if (anchor.score_gradient_amax)
-        amax.add(gradients.d_s.cwiseAbs().maxCoeff() * std::abs(call.scalars().score_scale));
+      if (anchor.score_gradient_amax) amax.add(gradients.amax);
     });
     call.write(anchor.d_q, batch, head, rows.begin, sums * call.scalars().score_scale);
     if (!anchor.d_sink) return;

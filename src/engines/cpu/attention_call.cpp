@@ -22,6 +22,10 @@ AttentionCall::AttentionCall(const Attention& anchor, const Addresses& addresses
   evaluator.run(std::array<int64_t, 1>{}, 1);
   scalars_ = {first_result<float>(evaluator, 0), first_result<float>(evaluator, 1), first_result<float>(evaluator, 2),
               first_result<int64_t>(evaluator, 3), first_result<int64_t>(evaluator, 4)};
+  if (anchor.scalars.count(Term::Kind::kYield) > 5) {
+    scalars_.probability_scale = first_result<float>(evaluator, 5);
+    scalars_.gradient_scale = first_result<float>(evaluator, 6);
+  }
   if (anchor.score) score_.emplace(*anchor.score, addresses, kKeyBlock);
   if (anchor.weight) weight_.emplace(*anchor.weight, addresses, kKeyBlock);
   if (anchor.mask) mask_.emplace(*anchor.mask, addresses, kKeyBlock);
@@ -200,6 +204,15 @@ void exponentiate(Matrix& values, const Eigen::VectorXf& references) {
       exponents[column] = exponent < kUnderflow ? 0.0F : exponent == exponent ? power : exponent;
     }
   }
+}
+
+void round_through(Dtype dtype, float scale, Matrix& values) {
+  if (dtype == Dtype::kFloat32) return;
+  std::vector<std::byte> stored(bytes_of(dtype, values.size()));
+  values *= scale;
+  write_narrowed(dtype, stored.data(), 0, 1, values.size(), values.data());
+  read_widened(dtype, stored.data(), 0, 1, values.size(), values.data());
+  values *= scale == 0 ? 0 : 1 / scale;
 }
 
 int block_of(const Attention& anchor) {

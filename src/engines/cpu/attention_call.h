@@ -71,6 +71,9 @@ class AttentionCall {
 /// Replaces each value by exp(value - its row's reference), and -inf by exactly 0.
 void exponentiate(Matrix& values, const Eigen::VectorXf& references);
 
+/// Leaves what storing the values in this type, times `scale`, would leave of them.
+void round_through(Dtype dtype, float scale, Matrix& values);
+
 /// The side of a tile of scores: one that divides the block map's blocks.
 int block_of(const Attention& anchor);
 

@@ -92,6 +92,13 @@ struct AttentionForward : Attention {
   std::vector<BufferId> writes() const override;
 };
 
+/// The types that the first factors of the gradients' products pass through, times their Scalars. fp32 changes nothing.
+struct Rounding {
+  Dtype probabilities = Dtype::kFloat32, gradients = Dtype::kFloat32;
+
+  explicit operator bool() const { return gradients != Dtype::kFloat32; }
+};
+
 struct AttentionBackward : Attention {
   TokenTensor o, d_o, stats;
   /// The gradient of `stats`. It is subtracted from each row's dO . O.
@@ -101,6 +108,7 @@ struct AttentionBackward : Attention {
   /// At least the sum of the query lengths.
   int64_t total_queries = 0;
   bool is_deterministic = false;
+  Rounding rounding;
   TokenTensor d_q, d_k, d_v;
   /// The gradient of each score. Those that are masked may be left as they were.
   std::optional<TokenTensor> d_score;

@@ -111,6 +111,10 @@ void lower_options(Lowering& op, Attention& attention, const Scales& scales) {
     op.out("RNG_DUMP", builder.constant(1, Dtype::kFloat32));
   }
   std::vector<Value> scalars{scales.score, kept, scales.output, seed, offset};
+  if (op.has("SCALE_dP")) {
+    scalars.push_back(kept * product_of(op, {"SCALE_S"}));
+    scalars.push_back(scales.score * product_of(op, {"SCALE_dP"}));
+  }
   for (Value& value : scalars) value = broadcast(value, {1});
   attention.scalars = builder.function({1}, {}, scalars);
 }

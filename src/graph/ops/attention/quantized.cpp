@@ -64,9 +64,16 @@ TokenTensor dequantized_blocks(Lowering& op, std::string_view port, int axis) {
   return as_bf16(op, cast(op.raw(port), Dtype::kFloat32) * cast(scale, Dtype::kFloat32));
 }
 
-void require_block_scales(const Inference& op, std::string_view port, int axis) {
-  const std::string scales = format("SCALES_{}", port);
+/// Programs declare any strides, but the size of a tiled buffer follows from which axis they make the fastest.
+void put_blocks_last(Inference& op, std::string_view scales, int axis) {
   op.require_rank(scales, 4, 4);
+  op.replace_strides(scales,
+                     packed_strides(op.dims(scales), {kBatchAxis, kHeadAxis, kTokenAxis + kFeatureAxis - axis, axis}));
+}
+
+void require_block_scales(Inference& op, std::string_view port, int axis) {
+  const std::string scales = format("SCALES_{}", port);
+  put_blocks_last(op, scales, axis);
   op.require_type(scales, {DataType::FP8_E8M0});
   Dims needed = op.dims(port);
   needed[axis] = round_up(ceil_div(needed[axis], kMxBlock), 4);
@@ -77,7 +84,7 @@ void require_block_scales(const Inference& op, std::string_view port, int axis) 
   }
 }
 
-/// `factor` is what quantising and dequantising a factor of the gradient's product would leave of it.
+/// `factor` is a scale times its descale, which need not be 1.
 void write_gradient(Lowering& op, std::string_view port, const TokenTensor& exact, Value factor) {
   Builder& builder = op.builder();
   const Value real = builder.load(exact.view) * factor;
@@ -115,6 +122,8 @@ void decompose_fp8_backward(Lowering& op) {
   attention->v = dequantized(op, "V");
   attention->o = dequantized(op, "O");
   attention->d_o = dequantized(op, "dO");
+  if (is_fp8(op.tensor("Q").dtype) && is_fp8(op.tensor("dO").dtype))
+    attention->rounding = {.probabilities = op.tensor("Q").dtype, .gradients = op.tensor("dO").dtype};
   lower_quantized_backward(op, attention);
 }
 
@@ -139,6 +148,8 @@ void decompose_mxfp8(Lowering& op) {
 void infer_mxfp8_backward(Inference& op) {
   infer_quantized_backward(op);
   for (const char* port : {"Q", "K", "V"}) require_block_scales(op, port, kFeatureAxis);
+  put_blocks_last(op, "SCALES_dO", kFeatureAxis);
+  for (const char* port : {"SCALES_Q_T", "SCALES_K_T", "SCALES_dO_T"}) put_blocks_last(op, port, kTokenAxis);
 }
 
 void decompose_mxfp8_backward(Lowering& op) {
@@ -175,8 +186,8 @@ extern const OpDef kSdpaFp8Backward{
     .name = "sdpa_fp8_backward",
     .summary =
         "The gradients of sdpa_fp8, each stored times its scale. The amaxes are of real values; Amax_dP is that of "
-        "the gradient of Q * K^T. The probabilities and that gradient stay in 16 bits, so each of their scales counts "
-        "only in its product with its descale.",
+        "the gradient of Q * K^T. That gradient is rounded to the type of dO after scale_dP, and the probabilities "
+        "to the type of Q after scale_s.",
     .inputs = sdpa::backward_inputs({"Q", "K", "V", "O", "dO", "Stats", "DESCALE_Q", "DESCALE_K", "DESCALE_V",
                                      "DESCALE_O", "DESCALE_dO", "DESCALE_S", "DESCALE_dP", "SCALE_S", "SCALE_dQ",
                                      "SCALE_dK", "SCALE_dV", "SCALE_dP"}),
