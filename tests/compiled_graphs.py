@@ -185,6 +185,12 @@ def hstu_backward(g, size):
     return g.hstu_attention_backward(q, k, v, g.tensor_like(q), 0.1, 0.01, diagonal_band_right_bound=0)
 
 
+@case(decode=(1,), verify=(32,))
+def fp8_cache(g, queries):
+    _, k, v = qkv(g, queries, 128, types.FP8_E4M3)
+    return g.sdpa(g.tensor([4, 32, queries, 128]), k, v, generate_stats=False)
+
+
 @case(causal=())
 def fp8_attention(g):
     scales = [g.tensor([1] * 4, data_type=types.FLOAT) for _ in range(6)]

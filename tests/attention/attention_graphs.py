@@ -198,15 +198,15 @@ def compare(p, data, results, backward=False):
         assert_matches(name, result, exact[name], plain[name])
 
 
-def likeliest(device, results):
+def likeliest(device, results, count):
     """Each plan costs the emulator a compile."""
-    return itertools.islice(results, 2 if device.name == "emulated" else None)
+    return itertools.islice(results, count if device.name == "emulated" else None)
 
 
 def check_forward(device, p, engine="hopper", data=None):
     """Checks the plans whose name has `engine`, and returns the outputs of the last."""
     data = data or Data(p, np.random.default_rng(0))
-    for results in likeliest(device, declare_forward(device, p, data).run_every_plan(engine)):
+    for results in likeliest(device, declare_forward(device, p, data).run_every_plan(engine), 1):
         if "kept" in results:
             data.kept = results.pop("kept")
             assert set(np.unique(data.kept)) <= {0, 1}
@@ -220,6 +220,8 @@ def check_backward(device, p, engine="hopper", data=None):
         check_forward(device, p, engine, data)  # For its dropout mask.
     forward = reference(p, data)
     data.o, data.stats = forward["o"].astype(p.dtype), forward["stats"].astype(FP32)
-    for results in likeliest(device, declare_backward(device, p, data).run_every_plan(engine)):
+    for results in likeliest(
+        device, declare_backward(device, p, data).run_every_plan(engine), 1 if p.deterministic else 2
+    ):
         compare(p, data, results, backward=True)
     return results

@@ -25,6 +25,19 @@ def test_lower_ranked_plans(device, variant):
     check_backward(device, Problem([300, 5], [400, 129], heads=4, k_heads=2, left=150, right=0), variant)
 
 
+@pytest.mark.parametrize(
+    ("size", "variant"),
+    [(64, "128x128"), pytest.param(64, "64x128", marks=slow), pytest.param(128, "64x128", marks=slow)],
+)
+@pytest.mark.parametrize("band", [{}, {"right": 0, "bottom_right": True}, {"left": 128, "right": 0}], ids=str)
+@pytest.mark.parametrize("ragged", [False, True])
+def test_the_last_keys_finish_the_gradient_of_the_queries(device, ragged, band, size, variant):
+    lengths = {"queries": [400, 0, 300, 70], "keys": [400, 9, 100, 0], "heads": 4, "k_heads": 2, "ragged": ragged}
+    check_backward(
+        device, Problem(**lengths, **band, size=size, deterministic=True), f"{variant}_ordered_lean_finishing"
+    )
+
+
 @pytest.mark.parametrize("deterministic", [True, pytest.param(False, marks=slow)])
 @pytest.mark.parametrize(("k_heads", "v_heads"), [(2, 2), (1, 1), pytest.param(2, 3, marks=slow)])
 def test_grouped_heads(device, k_heads, v_heads, deterministic):

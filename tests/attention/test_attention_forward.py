@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from attention_graphs import check_forward
-from attention_problem import BF16, E4M3, FP16, FP32, Data, Problem
+from attention_problem import BF16, E4M3, E5M2, FP16, FP32, Data, Problem
 from attention_score_mods import ARROW, SOFT_CAP, times
 
 slow = pytest.mark.slow
@@ -164,6 +164,35 @@ def test_layouts(device, order):
 @pytest.mark.parametrize("types", [{"out_dtype": FP32}, {"out_dtype": FP16}, {"kv_dtype": E4M3}], ids=str)
 def test_mixed_types(device, types):
     check_forward(device, Problem([70, 1], [150, 99], size=128, page=16, **types))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"queries": [1, 2, 0, 1], "keys": [45, 4500, 7, 0], "page": 16, "size": 128},
+        pytest.param({"queries": [200, 1], "keys": [333, 700], "page": 1, "ragged": True, "size": 80}, marks=slow),
+        pytest.param({"queries": 70, "keys": 300, "dtype": FP16, "kv_dtype": E5M2}, marks=slow),
+        pytest.param({"queries": 1, "keys": 300, "size": 192, "v_size": 256, "score_mod": SOFT_CAP}, marks=slow),
+        pytest.param({"queries": 130, "keys": 300, "size": 256, "blocks": (64, 64)}, marks=slow),
+    ],
+)
+def test_an_fp8_cache_is_widened_in_the_kernel(device, options):
+    common = {"heads": 8, "k_heads": 2, "kv_dtype": E4M3, "right": 0, "bottom_right": True}
+    check_forward(device, Problem(**common | options), "widening")
+
+
+@pytest.mark.parametrize(
+    ("variant", "options"),
+    [
+        ("paired", {"left": 128}),
+        pytest.param("paired", {"size": 128, "dropout": 0.25}, marks=slow),
+        pytest.param("paired", {"queries": [1, 1], "keys": [9000, 70], "page": 16, "size": 128}, marks=slow),
+        pytest.param("192x", {}, marks=slow),
+    ],
+)
+def test_lower_ranked_plans(device, variant, options):
+    common = {"queries": [300, 5], "keys": [400, 129], "heads": 4, "k_heads": 2, "right": 0, "bottom_right": True}
+    check_forward(device, Problem(**common | options), variant)
 
 
 @pytest.mark.parametrize(("size", "v_size"), [(64, 64), (5, 131), (576, 512)])

@@ -60,6 +60,14 @@ def test_tensor_cores_rank_first_when_memory_is_the_cost(queries, keys):
     assert "hopper" in g.get_plan_name_at_index(0)
 
 
+def test_decoding_from_an_fp8_cache_copies_none_of_it():
+    g = hopper_graph()
+    k, v = (g.tensor([64, 8, 32768, 128], data_type=data_type.FP8_E4M3) for _ in range(2))
+    g.sdpa(g.tensor([64, 32, 1, 128]), k, v, generate_stats=False)[0].set_output(True)
+    g.create_execution_plans()
+    assert g.get_workspace_size_plan_at_index(0) < 2**24
+
+
 def test_the_deterministic_workspace_is_linear_in_the_tokens():
     g = hopper_graph()
     lengths, heads, size = [32768, 100, 7], 8, 128

@@ -165,6 +165,7 @@ def test_mxfp8_backward(device, rng):
     )
     exact = reference(p, data)
     data.o = exact["o"].astype(BF16)
+    data.round_probabilities = lambda x: (x * 256).astype(E4M3).astype(x.dtype) / 256
     inputs = q, q_t, k, k_t, v, g.input(data.o), g.input(data.d_o), d_o, d_o_t, g.input(exact["stats"].astype(FP32))
     scales = q_scales, q_t_scales, k_scales, k_t_scales, v_scales, d_o_scales, d_o_t_scales
     outputs = g.sdpa_mxfp8_backward(*inputs, *scales, p.scale, use_causal_mask=True)

@@ -4,6 +4,7 @@
 // the expressions of attention/functions.cuh, and:
 //   kForKeys, kForValues  whether this launch computes dK with dQ, and dV; the largest heads take a launch for each
 //   QuerySums, kIsOrdered how dQ is added up: see query_sums.cuh
+//   kFinishesQueries      whether it stores dQ itself, through QueryStore, in place of FinishQueries
 //   kIsLean               whether to spend a few instructions on keeping fewer values in registers
 //   Walk                  QueryWalk or ListedQueryWalk
 //   KeyStore, ValueStore  VectorStore, PairStore or ElementStore

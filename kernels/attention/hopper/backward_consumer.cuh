@@ -29,7 +29,10 @@ class BackwardConsumer {
   static constexpr bool kStartsValuesEarly = kForKeys && kForValues && Pointwise::kIsPlain && !Part::kSplitsQueries;
 
   /// K stays in registers if there is room, which halves what K Q^T reads from shared memory.
-  static constexpr bool kHoldsKeys = !kForKeys && Config::kValueFeatures <= 128;
+  static constexpr bool kHasRoom = Pointwise::kIsPlain && Config::kQueries == 64 && Config::kFeatures == 64 &&
+                                   kIsSame<Walk, QueryWalk> && !kHasPartialBlocks<Config>;
+  static constexpr bool kHoldsKeys = kHasRoom || (!kForKeys && Config::kValueFeatures <= 128);
+  static constexpr bool kHoldsValues = kHasRoom;
 
  public:
   TREADLE_DEVICE BackwardConsumer(const Params& params, Storage& shared, int index)
@@ -66,6 +69,7 @@ class BackwardConsumer {
       wgmma::wait<0>(scores_);
     }
     if constexpr (kForKeys) v_stage_ = shared_.v_pipe.wait();
+    if constexpr (kHoldsValues) values_ = load_operand(own_rows(shared_.v[v_stage_]));
     Walk walk(tile);
     do {
       if constexpr (kIsCramped)
@@ -115,7 +119,10 @@ class BackwardConsumer {
     Operand probabilities;
 
     const Stage d_o = shared_.d_o_pipe.wait();
-    wgmma::multiply(gradients, own_rows(shared_.v[v_stage_]), shared_.d_o[d_o]);
+    if constexpr (kHoldsValues)
+      wgmma::multiply(gradients, values_, shared_.d_o[d_o]);
+    else
+      wgmma::multiply(gradients, own_rows(shared_.v[v_stage_]), shared_.d_o[d_o]);
     if constexpr (!kLooksAhead) {
       start_scores();
       wgmma::wait<0>(scores_);
@@ -147,11 +154,11 @@ class BackwardConsumer {
     if (kLooksAhead && !walk.is_last()) {
       start_scores();
       wgmma::wait<1>(d_q);
-      query_sums_.add(p_, tile, walk, index_, d_q);
+      deliver(tile, walk, d_q);
       wgmma::wait<0>(scores_);
     } else {
       wgmma::wait<0>(d_q);
-      query_sums_.add(p_, tile, walk, index_, d_q);
+      deliver(tile, walk, d_q);
       scores_ = {};
     }
   }
@@ -182,6 +189,19 @@ class BackwardConsumer {
     typename Part::Sums d_q;
     start_queries(d_q);
     wgmma::wait<0>(d_q);
+    deliver(tile, walk, d_q);
+  }
+
+  TREADLE_DEVICE void deliver(const Tile& tile, const Walk& walk, typename Part::Sums& d_q) {
+    if constexpr (Config::kFinishesQueries) {
+      if (walk.template has_last_turn<Config::kQueries>(p_, tile)) {
+        if (walk.template turn<Config::kQueries>(p_, tile) > 0) query_sums_.add_earlier_to(d_q);
+#pragma unroll
+        for (int i = 0; i < d_q.kRegisters; ++i) d_q[i] *= scalars_.score_scale;
+        return Part::store(p_, tile.batch, walk.head, walk.block * Config::kQueries,
+                           stored_rows(p_.d_q, p_.queries, tile.queries), index_, d_q, staging());
+      }
+    }
     query_sums_.add(p_, tile, walk, index_, d_q);
   }
 
@@ -245,14 +265,16 @@ class BackwardConsumer {
     shared_.d_o_pipe.release(d_o);
   }
 
-  /// The results pass through the stage of dS that the last step did not use.
+  /// Results pass through the stage of dS that the last step did not use.
+  TREADLE_DEVICE StagingTile staging() const { return {own_rows(shared_.d_s[d_s_stage_]).address}; }
+
   template <class Store, class Sums>
   TREADLE_DEVICE void store(const Tile& tile, const Tokens& tensor, int features, Sums& sums, float scale) {
 #pragma unroll
     for (int i = 0; i < sums.kRegisters; ++i) sums[i] *= scale;
     const int head = tile.head / p_.heads_per_item;
-    store_tokens<Store>(tensor, features, sums, {own_rows(shared_.d_s[d_s_stage_]).address},
-                        row_of(tensor, tile.batch, head, 0), tile.first_key + kFragmentRows * index_, tile.keys);
+    store_tokens<Store>(tensor, features, sums, staging(), row_of(tensor, tile.batch, head, 0),
+                        tile.first_key + kFragmentRows * index_, tile.keys);
   }
 
   const Params& params_;
@@ -264,6 +286,7 @@ class BackwardConsumer {
 
   int k_stage_ = 0, v_stage_ = 0, q_stage_ = 0, d_s_stage_ = 0;
   RegisterOperand<T, Config::kFeatures> keys_;
+  RegisterOperand<T, Config::kValueFeatures> values_;
   float amax_ = 0;
   Scores scores_{};
   Accumulator<Config::kFeatures> d_k_;

@@ -33,6 +33,7 @@ struct PrepareBackward {
     // From the end, so that what the backward kernel reads first is still in L2.
     const QueryBlock place(p, kQueries, ptx::block_count() - 1 - ptx::block_index());
     if (ptx::block_index() == 0 && thread < 2) ptx::store_global(p.order.counter + thread, 0);
+    if constexpr (Config::kFinishesQueries) clear_if_unvisited(p, place);
     const int length = length_of(p.queries, place.batch);
     const bool exists = place.block * kQueries < length;
     if (!exists && !p.d_sink.data && place.block > 0) return;
@@ -85,6 +86,18 @@ struct PrepareBackward {
     return blocks;
   }
 
+  /// The dQ that no block of keys will store.
+  static TREADLE_DEVICE void clear_if_unvisited(const Params& p, const QueryBlock& place) {
+    const Visibility visible = visibility_of(p, place.batch);
+    const int first = place.block * kQueries;
+    if (first < visible.queries && visible.keys_of({first, first + kQueries}).size() > 0) return;
+    const int rows = min(stored_rows(p.d_q, p.queries, visible.queries) - first, kQueries);
+    for (int i = ptx::thread_index(); i < rows * p.features; i += kThreads) {
+      const int64_t row = row_of(p.d_q, place.batch, place.head, first + i / p.features);
+      store_feature<typename Config::QueryStore::Element>(p.d_q, row, i % p.features, 0);
+    }
+  }
+
   /// This lane's share of dO . O.
   static TREADLE_DEVICE float partial_delta(const Params& p, const QueryBlock& place, int query) {
     using T = typename Config::Q;
@@ -128,7 +141,6 @@ struct FinishQueries {
     if (first >= stored) return;
 
     const int consumer = warpgroup_index();
-    const int first_row = first + (Part::kSplitsQueries ? consumer * kFragmentRows : 0);
     typename Part::Sums sums{};
     if (first < visible.queries && visible.keys_of({first, first + kQueries}).size() > 0) {
       const int64_t entry = int64_t(first_block_of<kQueries>(p, place.batch) + place.block) * p.heads + place.head;
@@ -140,11 +152,8 @@ struct FinishQueries {
         for (int i = 0; i < 4; ++i) sums[4 * quad + i] = values[i] * scale;
       }
     }
-    const int first_feature = Part::kSplitsQueries ? 0 : consumer * Part::kColumns;
     const auto staging = SharedAllocator().take<Staged<StagingTile, kBackwardConsumers>>();
-    store_tokens<typename Config::QueryStore>(
-        p.d_q, p.features - first_feature, sums, staging[consumer],
-        row_of(p.d_q, place.batch, place.head, 0) + first_feature * p.d_q.feature_stride, first_row, stored);
+    Part::store(p, place.batch, place.head, first, stored, consumer, sums, staging[consumer]);
   }
 };
 

@@ -65,6 +65,13 @@ class QueryWalk {
     return tile.first_key / kKeys - keys.begin / kKeys;
   }
 
+  /// Whether no block of keys comes after the tile's.
+  template <int kQueries>
+  TREADLE_DEVICE bool has_last_turn(const BackwardLaunch& p, const KeyTile& tile) const {
+    const Range keys = p.band.over(tile.queries, tile.keys).keys_of({block * kQueries, (block + 1) * kQueries});
+    return keys.end <= tile.first_key + kBackwardKeys;
+  }
+
   TREADLE_DEVICE void advance(const BackwardLaunch& p, const KeyTile& tile) {
     --left_;
     if (++head < tile.head + p.heads_per_item) return;

@@ -6,9 +6,11 @@
 //   Walk                   BandWalk, BlockMaskWalk or ListedKeyWalk
 //   KeyLoader, ValueLoader ContiguousKeys or PagedKeys
 //   OutputStore            VectorStore, PairStore or ElementStore
+// Where StoredK or StoredV is not K or V, one more warpgroup widens its blocks, into kWideStages stages.
 #pragma once
 
 #include "attention/hopper/forward_consumer.cuh"
+#include "attention/hopper/widen.cuh"
 
 namespace treadle::kernels::attention::hopper {
 
@@ -17,7 +19,7 @@ struct Forward {
   using Storage = ForwardStorage<Config>;
   using Params = WithFunctions<ForwardLaunch, Config>;
   static constexpr int kConsumers = Storage::kConsumers;
-  static constexpr int kThreads = (1 + kConsumers) * kWarpgroupThreads;
+  static constexpr int kThreads = (1 + kConsumers + Storage::kWidens) * kWarpgroupThreads;
   static constexpr int kBlocksPerSm = Config::kBlocksPerSm;
 
   static TREADLE_DEVICE void run(const Params& params) {
@@ -45,8 +47,10 @@ struct Forward {
         if constexpr (kIsSame<typename Config::ValueLoader, PagedKeys>) prefetch_table(p, p.v.table);
         write_padding<typename Config::OutputStore>(p);
       }
+    } else if (Storage::kWidens && warpgroup == 1 + kConsumers) {
+      if constexpr (Storage::kWidens) widen(shared);
     } else {
-      if constexpr (kSharesRegisters) ptx::grow_registers<kConsumers == 1 ? 216 : kConsumers == 2 ? 232 : 160>();
+      if constexpr (kSharesRegisters) ptx::grow_registers<kConsumerRegisters>();
       ForwardConsumer<Config, Schedule::kSplits>(params, shared, warpgroup - 1).run();
     }
   }
@@ -54,7 +58,11 @@ struct Forward {
  private:
   using Schedule = typename Config::Schedule;
   using Walk = typename Config::Walk;
-  static constexpr bool kSharesRegisters = kConsumers * kBlocksPerSm > 1;
+  static constexpr bool kSharesRegisters = kConsumers * kBlocksPerSm > 1 || Storage::kWidens;
+  /// What the SM's warpgroups without products leave.
+  static constexpr int kConsumerRegisters = kConsumers == 3                                             ? 160
+                                            : kBlocksPerSm > 1 || (Storage::kWidens && kConsumers == 2) ? 216
+                                                                                                        : 232;
   /// Split tiles read each key once.
   static constexpr auto kKeyHint = Schedule::kSplits ? ptx::CacheHint::kEvictFirst : ptx::CacheHint::kNormal;
 
@@ -67,7 +75,10 @@ struct Forward {
       Walk walk(tile);
       for (int left = tile.blocks; left > 0; --left) {
         if (left == 1) schedule.claim(p);
-        loader.fill(shared.k_pipe, shared.k, walk.next(p, tile), kKeyHint);
+        if constexpr (Storage::kWidensKeys)
+          loader.fill(shared.narrow_k_pipe, shared.narrow_k, walk.next(p, tile), kKeyHint);
+        else
+          loader.fill(shared.k_pipe, shared.k, walk.next(p, tile), kKeyHint);
       }
     }
     shared.tiles.send({});
@@ -77,7 +88,26 @@ struct Forward {
     for (QueryTile tile = shared.tiles.receive(); tile.blocks > 0; tile = shared.tiles.receive()) {
       typename Config::ValueLoader loader(p.v_map, p.v, tile.batch, tile.head, tile.visible.keys);
       Walk walk(tile);
-      for (int left = tile.blocks; left > 0; --left) loader.fill(shared.v_pipe, shared.v, walk.next(p, tile), kKeyHint);
+      for (int left = tile.blocks; left > 0; --left) {
+        if constexpr (Storage::kWidensValues)
+          loader.fill(shared.narrow_v_pipe, shared.narrow_v, walk.next(p, tile), kKeyHint);
+        else
+          loader.fill(shared.v_pipe, shared.v, walk.next(p, tile), kKeyHint);
+      }
+    }
+  }
+
+  /// In the order in which the consumers wait for the blocks.
+  static TREADLE_DEVICE void widen(Storage& shared) {
+    constexpr int kInFlight = kConsumers == 1 ? 8 : 2;
+    if constexpr (kConsumers > 1) ptx::shrink_registers<40>();
+    for (QueryTile tile = shared.tiles.receive(); tile.blocks > 0; tile = shared.tiles.receive()) {
+      for (int left = tile.blocks; left > 0; --left) {
+        if constexpr (Storage::kWidensKeys)
+          widen_block<kInFlight>(shared.narrow_k_pipe, shared.narrow_k, shared.k_pipe, shared.k);
+        if constexpr (Storage::kWidensValues)
+          widen_block<kInFlight>(shared.narrow_v_pipe, shared.narrow_v, shared.v_pipe, shared.v);
+      }
     }
   }
 

@@ -14,15 +14,30 @@ struct ForwardStorage {
   static constexpr int kConsumers = Config::kRows / kFragmentRows;
   static constexpr int kConsumerWarps = kConsumers * kWarpgroupWarps;
   using Queries = Staged<SharedTile<typename Config::Q, Config::kRows, Config::kFeatures>, Config::kQueryStages>;
-  using Keys = Staged<SharedTile<typename Config::K, Config::kKeys, Config::kFeatures>, Config::kStages>;
-  using Values = Staged<SharedTile<typename Config::V, Config::kKeys, Config::kValueFeatures>, Config::kStages>;
+  static constexpr bool kWidensKeys = !kIsSame<typename Config::StoredK, typename Config::K>;
+  static constexpr bool kWidensValues = !kIsSame<typename Config::StoredV, typename Config::V>;
+  static constexpr bool kWidens = kWidensKeys || kWidensValues;
+  static constexpr int kKeyStages = kWidensKeys ? Config::kWideStages : Config::kStages;
+  static constexpr int kValueStages = kWidensValues ? Config::kWideStages : Config::kStages;
+  template <class T, int kFeatures, int kStages>
+  using Blocks = Staged<SharedTile<T, Config::kKeys, kFeatures>, kStages>;
+  using Keys = Blocks<typename Config::K, Config::kFeatures, kKeyStages>;
+  using Values = Blocks<typename Config::V, Config::kValueFeatures, kValueStages>;
+  using NarrowKeys = Blocks<typename Config::StoredK, Config::kFeatures, kWidensKeys ? Config::kStages : 0>;
+  using NarrowValues = Blocks<typename Config::StoredV, Config::kValueFeatures, kWidensValues ? Config::kStages : 0>;
   using Staging = Staged<StagingTile, kConsumers>;
   using Bias = Staged<BiasBlock<Config::kKeys>, Config::kHasBias ? kConsumers : 0>;
   using QueryPipe = Pipeline<Config::kQueryStages, kConsumerWarps>;
-  using KeyPipe = Pipeline<Config::kStages, kConsumerWarps>;
-  using Tiles = Mailbox<QueryTile, kConsumerWarps + 2>;  // The loaders of Q and V read it too.
+  using KeyPipe = Pipeline<kKeyStages, kConsumerWarps>;
+  using ValuePipe = Pipeline<kValueStages, kConsumerWarps>;
+  using NarrowKeyPipe = Pipeline<kWidensKeys ? Config::kStages : 0, kWarpgroupWarps>;
+  using NarrowValuePipe = Pipeline<kWidensValues ? Config::kStages : 0, kWarpgroupWarps>;
+  /// The loaders of Q and V read it too.
+  using Tiles = Mailbox<QueryTile, kConsumerWarps + 2 + (kWidens ? kWarpgroupWarps : 0)>;
 
-  static_assert(Tiles::kBytes + QueryPipe::kBytes + 2 * KeyPipe::kBytes <= kSmallSharedBytes);
+  static_assert(Tiles::kBytes + QueryPipe::kBytes + KeyPipe::kBytes + ValuePipe::kBytes + NarrowKeyPipe::kBytes +
+                    NarrowValuePipe::kBytes <=
+                kSmallSharedBytes);
 
   SharedAllocator allocator;
   Queries q = allocator.take<Queries>();
@@ -30,16 +45,22 @@ struct ForwardStorage {
   Values v = allocator.take<Values>();
   Staging staging = allocator.take<Staging>();
   Bias bias = allocator.take<Bias>();
+  NarrowKeys narrow_k = allocator.take<NarrowKeys>();
+  NarrowValues narrow_v = allocator.take<NarrowValues>();
   Tiles tiles = allocator.take<Tiles>();
   QueryPipe q_pipe = allocator.take<QueryPipe>();
   KeyPipe k_pipe = allocator.take<KeyPipe>();
-  KeyPipe v_pipe = allocator.take<KeyPipe>();
+  ValuePipe v_pipe = allocator.take<ValuePipe>();
+  NarrowKeyPipe narrow_k_pipe = allocator.take<NarrowKeyPipe>();
+  NarrowValuePipe narrow_v_pipe = allocator.take<NarrowValuePipe>();
 
   TREADLE_DEVICE void initialize() const {
     tiles.initialize();
     q_pipe.initialize();
-    k_pipe.initialize();
-    v_pipe.initialize();
+    k_pipe.initialize(kWidensKeys ? kWarpgroupWarps : 1);
+    v_pipe.initialize(kWidensValues ? kWarpgroupWarps : 1);
+    narrow_k_pipe.initialize();
+    narrow_v_pipe.initialize();
   }
 };
 

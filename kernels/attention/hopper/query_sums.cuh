@@ -1,8 +1,10 @@
 // How the backward kernel adds its parts of dQ into the fp32 workspace. In order, the first block of keys stores and
-// each later one waits for its turn; otherwise the workspace starts as zeros.
+// each later one waits for its turn; otherwise the workspace starts as zeros. With kFinishesQueries, which needs the
+// order, the last block of keys takes the sums of the others and stores dQ itself.
 #pragma once
 
 #include "attention/hopper/backward_schedule.cuh"
+#include "attention/hopper/store.cuh"
 #include "primitives/fragment.cuh"
 #include "primitives/pipeline.cuh"
 #include "ptx/tma.cuh"
@@ -28,6 +30,15 @@ struct QueryPart {
   static TREADLE_DEVICE float* sums_of(const BackwardLaunch& p, int64_t entry, int consumer) {
     return p.d_q_sums + (entry * kBackwardConsumers + consumer) * kElements;
   }
+
+  /// Into dQ, for the block of queries from `first`, as far as row `end`.
+  static TREADLE_DEVICE void store(const BackwardLaunch& p, int batch, int head, int first, int end, int consumer,
+                                   const Sums& sums, StagingTile staging) {
+    const int first_feature = kSplitsQueries ? 0 : consumer * kColumns;
+    store_tokens<typename Config::QueryStore>(p.d_q, p.features - first_feature, sums, staging,
+                                              row_of(p.d_q, batch, head, 0) + first_feature * p.d_q.feature_stride,
+                                              first + (kSplitsQueries ? consumer * kFragmentRows : 0), end);
+  }
 };
 
 TREADLE_DEVICE void wait_for_turn(const int* counter, int turn) {
@@ -40,16 +51,33 @@ template <class Config>
 class StagedQuerySums {
   using Part = QueryPart<Config>;
   using Pipe = Pipeline<1, 1>;
+  using ReturnPipe = Pipeline<Config::kFinishesQueries ? 1 : 0, kWarpgroupWarps>;
   using Buffer = SharedArray<typename Part::Quad, Part::kElements / 4>;
 
  public:
   static constexpr bool kHasSender = true;
   static constexpr int kAlignment = Buffer::kAlignment;
-  static constexpr int kBytes = Buffer::kBytes + Pipe::kBytes;
+  static constexpr int kBytes = Buffer::kBytes + Pipe::kBytes + ReturnPipe::kBytes;
 
-  TREADLE_DEVICE explicit StagedQuerySums(uint32_t address) : buffer_{address}, pipe_(address + Buffer::kBytes) {}
+  TREADLE_DEVICE explicit StagedQuerySums(uint32_t address)
+      : buffer_{address}, pipe_(address + Buffer::kBytes), return_pipe_(address + Buffer::kBytes + Pipe::kBytes) {}
 
-  TREADLE_DEVICE void initialize() const { pipe_.initialize(kWarpgroupWarps); }
+  TREADLE_DEVICE void initialize() const {
+    pipe_.initialize(kWarpgroupWarps);
+    return_pipe_.initialize();
+  }
+
+  /// For the last turn, unless that is also the first. Each thread reads only what its own `add` would overwrite.
+  TREADLE_DEVICE void add_earlier_to(typename Part::Sums& sums) {
+    const Stage stage = return_pipe_.wait();
+#pragma unroll
+    for (int quad = 0; quad < Part::kQuads; ++quad) {
+      const auto earlier = buffer_.load(Part::place_of(quad));
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums[4 * quad + i] += earlier[i];
+    }
+    return_pipe_.release(stage);
+  }
 
   TREADLE_DEVICE void add(const BackwardLaunch&, const KeyTile&, const QueryWalk&, int,
                           const typename Part::Sums& sums) {
@@ -67,6 +95,12 @@ class StagedQuerySums {
     int* counter = p.turns + entry * kTurnsPerEntry + consumer;
     const int turn = Config::kIsOrdered ? walk.template turn<Config::kQueries>(p, tile) : 0;
     if (Config::kIsOrdered && turn > 0) wait_for_turn(counter, turn);
+    if constexpr (Config::kFinishesQueries) {
+      if (walk.template has_last_turn<Config::kQueries>(p, tile)) {
+        if (turn > 0) fetch(Part::sums_of(p, entry, consumer));
+        return;
+      }
+    }
     const Stage stage = pipe_.wait();
     ptx::fence_proxy_async();  // Here, so that the consumer need not wait for its stores to land.
     if (ptx::elect_one()) {
@@ -88,8 +122,19 @@ class StagedQuerySums {
   }
 
  private:
+  TREADLE_DEVICE void fetch(const float* sums) {
+    const Stage stage = return_pipe_.acquire();
+    if (ptx::elect_one()) {
+      ptx::fence_proxy_async_global();
+      ptx::mbarrier_arrive_expect_bytes(stage.full, Buffer::kBytes);
+      ptx::bulk_load(buffer_.address, sums, Buffer::kBytes, stage.full);
+    }
+    ptx::sync_warp();
+  }
+
   Buffer buffer_;
   Pipe pipe_;
+  ReturnPipe return_pipe_;
 };
 
 /// Straight from the consumers' registers, for head sizes that leave no shared memory.

@@ -122,7 +122,8 @@ class Backward {
     } else {
       pointwise.activate(scores, probabilities);
     }
-    if constexpr (Config::kHasSoftmax || !Pointwise::kIsPlain) probabilities = to_operand<T>(scores);
+    if constexpr (Config::kHasSoftmax || !Pointwise::kIsPlain)
+      probabilities = to_operand_through<T, typename Config::StoredProbability>(scores, scalars_.probability_scale);
     if constexpr (kForValues) add_weighted(d_v_, probabilities, d_o_[stage]);
     if constexpr (kForKeys) {
       if constexpr (Pointwise::kIsPlain) {
@@ -131,7 +132,7 @@ class Backward {
       }
 #pragma unroll
       for (int i = 0; Config::kHasAmax && i < Scores::kRegisters; ++i) amax_ = ptx::max(amax_, ptx::abs(gradients[i]));
-      const Operand d_s = to_operand<T>(gradients);
+      const Operand d_s = to_operand_through<T, typename Config::StoredGradient>(gradients, scalars_.gradient_scale);
       share(d_s);
       add_weighted(d_k_, d_s, q_[stage]);
     }

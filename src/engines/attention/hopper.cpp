@@ -40,6 +40,8 @@ struct MapStrides {
   }
 };
 
+}  // namespace
+
 bool is_readable(const TokenTensor& tensor) {
   if (row_alignment(tensor) < kVectorBytes) return false;
   const MapStrides strides(tensor);
@@ -48,8 +50,6 @@ bool is_readable(const TokenTensor& tensor) {
   return strides.head > 0 && token_bytes > 0 && token_bytes < ClippedMap::kWrapBytes &&
          (tensor.offsets || last_shift < std::numeric_limits<int>::max());
 }
-
-}  // namespace
 
 std::optional<Dtype> common_16_bit_type(std::initializer_list<const TokenTensor*> tensors) {
   std::optional<Dtype> common;

@@ -25,6 +25,9 @@ std::optional<Dtype> common_16_bit_type(std::initializer_list<const TokenTensor*
 /// Why the Hopper kernels cannot run the problem, whatever its types; empty if they can.
 std::string obstacle(const Attention& anchor);
 
+/// Whether TMA can read the tensor as it lies.
+bool is_readable(const TokenTensor& tensor);
+
 /// Lays out a step's scratch memory, and copies into it the tensors that TMA cannot read as they are.
 class Scratch {
  public:

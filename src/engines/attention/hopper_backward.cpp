@@ -38,9 +38,12 @@ struct Tiling {
 struct Variant {
   bool is_ordered = false;
   bool is_lean = false;
-  bool has_short_steps = false;  ///< Of 64 queries, where small heads otherwise take 128.
+  bool has_short_steps = false;   ///< Of 64 queries, where small heads otherwise take 128.
+  bool finishes_queries = false;  ///< The last block of keys in the order stores dQ, which saves a pass over it.
 
-  std::string suffix() const { return format("{}{}", is_ordered ? "_ordered" : "", is_lean ? "_lean" : ""); }
+  std::string suffix() const {
+    return format("{}{}{}", is_ordered ? "_ordered" : "", is_lean ? "_lean" : "", finishes_queries ? "_finishing" : "");
+  }
 };
 
 bool has_small_heads(const AttentionBackward& anchor) {
@@ -151,7 +154,7 @@ class BackwardPlan {
     const Arguments arguments = binder.arguments();
     actions.emplace_back(prepare_call(arguments));
     for (const Pass& pass : tiling_.passes) actions.emplace_back(main_call(pass));
-    actions.emplace_back(finish_call(arguments));
+    if (!variant_.finishes_queries) actions.emplace_back(finish_call(arguments));
     if (given_.d_k.heads() != item_heads()) actions.emplace_back(sum_heads_call(anchor_.d_k, given_.d_k));
     if (given_.d_v.heads() != item_heads()) actions.emplace_back(sum_heads_call(anchor_.d_v, given_.d_v));
     return actions;
@@ -200,7 +203,10 @@ class BackwardPlan {
   }
 
   StructWriter shapes() const {
-    return StructWriter("Config").constant("kQueries", tiling_.queries).constant("kFeatures", tiling_.features);
+    StructWriter config =
+        StructWriter("Config").constant("kQueries", tiling_.queries).constant("kFeatures", tiling_.features);
+    return config.constant("kFinishesQueries", variant_.finishes_queries)
+        .type("QueryStore", store_for(anchor_.d_q).policy);
   }
 
   Launch pass_launch(Arguments arguments, int shared_bytes) const {
@@ -222,7 +228,7 @@ class BackwardPlan {
 
   KernelCall finish_call(const Arguments& arguments) const {
     const Functions functions{.scalars = &anchor_.scalars};
-    StructWriter config = shapes().type("QueryStore", store_for(anchor_.d_q).policy);
+    StructWriter config = shapes();
     if (portable_) {
       Launch launch = pass_launch(functions.appended_to(arguments), 0);
       launch.threads = portable_threads();
@@ -317,6 +323,11 @@ std::vector<Variant> variants_of(const AttentionBackward& anchor) {
   if (has_small_heads(anchor)) {
     variants.insert(needs_registers ? variants.begin() : variants.end(), {.is_lean = true, .has_short_steps = true});
   }
+  if (anchor.block_map || !choose_tiling(anchor, {}).passes.front().stages_query_sums) return variants;
+  for (Variant variant : std::vector(variants)) {
+    variant.finishes_queries = true;
+    if (variant.is_lean) variants.push_back(variant);
+  }
   return variants;
 }
 
@@ -330,7 +341,7 @@ Offer offer(const Step& step, const Target& target) {
   double handicap = 1;
   for (Variant variant : target.is_hopper() ? variants_of(*anchor) : std::vector<Variant>(1)) {
     for (const bool is_ordered : {true, false}) {
-      if (!is_ordered && anchor->is_deterministic) continue;
+      if (!is_ordered && (anchor->is_deterministic || variant.finishes_queries)) continue;
       variant.is_ordered = is_ordered;
       const auto plan = std::make_shared<const BackwardPlan>(*anchor, *type, variant, target);
       result.candidates.push_back(plan->candidate(target));

@@ -1,159 +1,24 @@
-// Chooses the tiles and the schedule of Hopper's forward attention kernel.
+// Chooses the schedule of Hopper's forward attention kernel.
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <numeric>
 #include <utility>
 
 #include "engines/attention/block_lists.h"
+#include "engines/attention/forward_tiling.h"
 #include "engines/attention/portable.h"
 
 namespace treadle {
 namespace attention {
 namespace {
 
-struct Tiling {
-  int rows = 0, keys = 0, features = 0, value_features = 0;
-  int query_bytes = 2;  ///< Of an element of Q and K.
-  int stages = 2, query_stages = 1;
-  bool holds_queries = false;  ///< In registers.
-
-  bool has_bias = false;
-  int blocks_per_sm = 1;
-
-  int consumers() const { return rows / kWarpgroupRows; }
-  int fragment_registers() const {
-    return value_features / 2 + keys * 3 / 4 + (holds_queries ? features * query_bytes / 8 : 0);
-  }
-  int block_bytes() const { return keys * (features * query_bytes + value_features * 2); }
-  /// As ForwardStorage lays it out.
-  int shared_bytes() const {
-    return query_stages * rows * features * query_bytes + stages * block_bytes() + consumers() * kStagingBytes +
-           (has_bias ? rows * keys * 2 : 0) + hopper::kSmallSharedBytes;
-  }
-};
-
-/// The width of the tensor's tile. TMA writes to multiples of 128 bytes, so if it is to fill a tile one
-/// row at a time, its panels must be that wide.
-int head_class(const TokenTensor& tensor) {
-  const int64_t element_bytes = treadle::bytes_of(tensor.view.dtype);
-  const int64_t features = tensor.features();
-  if (tensor.page_table && tensor.view.dims[kTokenAxis] % 2 != 0)
-    return static_cast<int>(round_up(features, 128 / element_bytes));
-  if (features > 64 && features <= 96 && element_bytes == 2) return 96;
-  return static_cast<int>(round_up(features, 64));
-}
-
-/// A tile with few keys is better off with blocks that fit them. The other widths have 16 keys more than a round
-/// number, for a window and the tile's own queries, or patches and a class token.
-int best_block_width(int64_t keys, int widest) {
-  constexpr int kKeysPerOverhead = 64;
-  constexpr int kFewKeys = 512;
-  const auto cost = [&](int width) { return ceil_div(keys, width) * (width + kKeysPerOverhead); };
-  int best = 128;
-  for (const int width : {80, 144, 208}) {
-    if (keys <= kFewKeys && width <= widest && cost(width) < cost(best)) best = width;
-  }
-  return best;
-}
-
-/// The most keys that a run of so many queries sees.
-int64_t keys_seen(const AttentionForward& anchor, int64_t queries) {
-  return std::min(anchor.keys.capacity, int64_t{anchor.band.left} + anchor.band.right + queries - 1);
-}
-
-bool skips_blocks(const AttentionForward& anchor) { return anchor.block_mask || anchor.block_map; }
-
-/// The most queries that a tile may have, if it is to lie in one block of the map.
-int most_queries(const AttentionForward& anchor) {
-  return anchor.block_map ? std::gcd(anchor.block_map->query_block, 2 * kWarpgroupRows) : device::kMaxLength;
-}
-
-Tiling choose_tiling(const AttentionForward& anchor, int rows, hopper::Packing packing, const Target& target) {
-  constexpr int kMostStages = 4;
-  const auto query_bytes = static_cast<int>(treadle::bytes_of(anchor.q.view.dtype));
-  Tiling tiling{.rows = rows,
-                .features = head_class(anchor.k),
-                .value_features = head_class(anchor.v),
-                .query_bytes = query_bytes};
-  const bool has_functions = anchor.score || anchor.weight || anchor.drop_probability;
-  const auto fits = [&](const Tiling& tried) {
-    constexpr int kReservedBytes = 1024;  // Of each block.
-    const int most_registers = (tried.consumers() > 2 ? 128
-                                : has_functions       ? 176
-                                                      : 192) -
-                               16 * (tried.blocks_per_sm - 1);
-    return tried.fragment_registers() <= most_registers &&
-           (tried.shared_bytes() + kReservedBytes) * tried.blocks_per_sm <=
-               target.shared_bytes_per_block + kReservedBytes;
-  };
-  const auto improve = [&](auto Tiling::* member, auto value) {
-    Tiling tried = tiling;
-    tried.*member = value;
-    if (fits(tried)) tiling = tried;
-  };
-  tiling.keys = 64;
-  // A block map may leave a tile only one warpgroup. Another block's products then run under its exponentials.
-  if (anchor.block_map && tiling.consumers() == 1) improve(&Tiling::blocks_per_sm, 2);
-  if (!skips_blocks(anchor)) {
-    for (const int keys : {80, 96}) improve(&Tiling::keys, keys);
-  }
-  if (!anchor.block_map || anchor.block_map->key_block % 128 == 0) improve(&Tiling::keys, 128);
-  if (tiling.keys == 128 && tiling.consumers() == 2 && !skips_blocks(anchor) && anchor.k.page_table == nullptr) {
-    const int widest = tiling.value_features <= 64 ? 208 : 144;
-    improve(&Tiling::keys, best_block_width(keys_seen(anchor, rows >> packing.log2), widest));
-  }
-  improve(&Tiling::has_bias, anchor.score && bias_of(*anchor.score) != nullptr);
-  improve(&Tiling::holds_queries, true);
-
-  if (!tiling.holds_queries) improve(&Tiling::query_stages, 2);
-  for (int stages = 3; stages <= kMostStages; ++stages) improve(&Tiling::stages, stages);
-  improve(&Tiling::query_stages, 2);
-  return tiling;
-}
-
-Tiling tiling_of(const PortableTile& tile) {
+ForwardTiling tiling_of(const PortableTile& tile) {
   return {.rows = tile.queries,
           .keys = tile.keys,
           .features = tile.features,
           .value_features = tile.value_features,
           .has_bias = tile.has_bias,
           .blocks_per_sm = tile.blocks_per_sm};
-}
-
-int64_t tile_count(const AttentionForward& anchor, hopper::Packing packing, int rows) {
-  return anchor.batches() * (anchor.heads() / packing.heads) * ceil_div(anchor.queries.capacity, rows >> packing.log2);
-}
-
-/// The packing that needs the fewest tiles. Block masks and dropout's cells are laid out for one head.
-hopper::Packing choose_packing(const AttentionForward& anchor, int rows) {
-  const int64_t group =
-      anchor.block_mask || anchor.drop_probability ? 1 : std::gcd(anchor.heads_per_group(), anchor.heads_per_map());
-  hopper::Packing best{1, 0};
-  for (int heads = 2; heads <= std::min<int64_t>(group, kWarpgroupRows); ++heads) {
-    const hopper::Packing tried{heads, static_cast<int>(std::bit_width(static_cast<unsigned>(heads - 1)))};
-    if (group % heads == 0 && tile_count(anchor, tried, rows) <= tile_count(anchor, best, rows)) best = tried;
-  }
-  return best;
-}
-
-/// With small heads or fp8, the exponentials take as long as the products, and a third warpgroup keeps both units
-/// busier. Its taller tiles waste too much on short sequences.
-bool takes_three_consumers(const AttentionForward& anchor, hopper::Packing packing) {
-  constexpr int kLong = 2048;
-  const bool is_plain = !anchor.score && !anchor.weight && !anchor.drop_probability && !anchor.block_mask &&
-                        !anchor.is_sparse() && anchor.k.page_table == nullptr && anchor.v.page_table == nullptr;
-  const int64_t largest_head = is_fp8(anchor.q.view.dtype) ? 128 : 64;
-  return is_plain && std::max(anchor.q.features(), anchor.v.features()) <= largest_head &&
-         anchor.queries.capacity << packing.log2 >= kLong && keys_seen(anchor, 1) >= kLong;
-}
-
-/// Decode is bound by memory, which does best when each SM asks for little at a time.
-Tiling for_streaming(Tiling tiling) {
-  constexpr int kLargestBlockBytes = 32 * 1024;
-  if (tiling.block_bytes() > kLargestBlockBytes) tiling.keys = 64;
-  tiling.stages = std::min(tiling.stages, 3);
-  return tiling;
 }
 
 /// Whether a row is sure to see exactly one key, as the first of a causal mask does. Then Amax_S is 1.
@@ -171,28 +36,24 @@ int piece_rows(const TokenTensor& tensor, int keys) {
 
 class ForwardPlan {
  public:
-  ForwardPlan(const AttentionForward& given, Dtype type, const Target& target)
-      : anchor_(given), scratch_(given.batches()), sm_count_(target.sm_count) {
+  ForwardPlan(const AttentionForward& given, Dtype type, const ForwardVariant& variant, const Target& target)
+      : anchor_(given), type_(type), scratch_(given.batches()), sm_count_(target.sm_count) {
     const bool multiplies_fp8 = target.is_hopper() && is_fp8(given.q.view.dtype) && is_fp8(given.k.view.dtype);
     scratch_.make_readable(anchor_.q, given.queries, multiplies_fp8 ? given.q.view.dtype : type);
-    scratch_.make_readable(anchor_.k, given.keys, multiplies_fp8 ? given.k.view.dtype : type);
-    scratch_.make_readable(anchor_.v, given.keys, type);
+    const auto stays_fp8 = [&](const TokenTensor& tensor) { return variant.widens && can_widen(given, tensor); };
+    scratch_.make_readable(anchor_.k, given.keys, multiplies_fp8 || stays_fp8(given.k) ? given.k.view.dtype : type);
+    scratch_.make_readable(anchor_.v, given.keys, stays_fp8(given.v) ? given.v.view.dtype : type);
 
     if (has_certain_row(anchor_)) certain_amax_ = std::exchange(anchor_.probability_amax, std::nullopt);
 
-    int rows = 2 * kWarpgroupRows;
-    packing_ = choose_packing(anchor_, rows);
-    if (anchor_.queries.capacity << packing_.log2 <= kWarpgroupRows || rows >> packing_.log2 > most_queries(anchor_)) {
-      rows = kWarpgroupRows;
-    }
-    if (takes_three_consumers(anchor_, packing_)) rows = 3 * kWarpgroupRows;
-    if (takes_portable_kernels(target)) portable_ = portable_forward_tile(anchor_, rows, target);
-    tiling_ = portable_ ? tiling_of(*portable_) : choose_tiling(anchor_, rows, packing_, target);
+    packing_ = choose_packing(anchor_);
+    if (takes_portable_kernels(target)) portable_ = portable_forward_tile(anchor_, variant.rows, target);
+    tiling_ = portable_ ? tiling_of(*portable_) : choose_tiling(anchor_, variant, target);
     tiles_ = tile_count(anchor_, packing_, tiling_.rows);
     if (anchor_.block_map) lists_.emplace(anchor_, BlockListPlan::Shape{most_queries(anchor_), tiling_.keys}, scratch_);
     if (should_split(target)) {
       if (tiling_.consumers() == 1 && !portable_) tiling_ = for_streaming(tiling_);
-      if (portable_) sm_count_ *= tiling_.blocks_per_sm;
+      sm_count_ *= tiling_.blocks_per_sm;
       plan_split();
     } else {
       plan_order(target);
@@ -204,7 +65,9 @@ class ForwardPlan {
     const int64_t batches = anchor_.batches();
     const double bytes =
         bytes_of(anchor_.q, anchor_.queries, batches) + bytes_of(anchor_.o, anchor_.queries, batches) + key_bytes();
-    return {.name = format("{}x{}{}", tiling_.rows, tiling_.keys, split_ ? "_split" : ""),
+    return {.name = format("{}x{}{}{}{}", tiling_.rows, tiling_.keys,
+                           !portable_ && tiling_.blocks_per_sm > 1 ? "_paired" : "",
+                           tiling_.widens() ? "_widening" : "", split_ ? "_split" : ""),
             .microseconds = roofline_microseconds(flops, bytes, target),
             .numerical_notes = notes_of(NumericalNote_t::TENSOR_CORE),
             .scratch_bytes = scratch_.bytes(),
@@ -241,7 +104,7 @@ class ForwardPlan {
     actions.emplace_back(KernelCall{source_of(format("{}_attention", family), format("{}/forward.cuh", family),
                                               "Forward", functions.source(config)),
                                     {.blocks = blocks_,
-                                     .threads = (portable_ ? 1 : 1 + tiling_.consumers()) * kWarpgroupThreads,
+                                     .threads = (portable_ ? 1 : tiling_.warpgroups()) * kWarpgroupThreads,
                                      .shared_bytes = shared_bytes(),
                                      .starts_early = true,
                                      .arguments = functions.appended_to(binder.arguments())}});
@@ -361,7 +224,9 @@ class ForwardPlan {
   StructWriter configuration(const Store& store) const {
     const auto loader = [](const TokenTensor& tensor) { return tensor.page_table ? "PagedKeys" : "ContiguousKeys"; };
     StructWriter config("Config");
-    config.type("Q", anchor_.q.view.dtype).type("K", anchor_.k.view.dtype).type("V", anchor_.v.view.dtype);
+    config.type("Q", anchor_.q.view.dtype).type("StoredK", anchor_.k.view.dtype).type("StoredV", anchor_.v.view.dtype);
+    config.type("K", tiling_.widens_keys ? type_ : anchor_.k.view.dtype).type("V", type_);
+    config.constant("kWideStages", tiling_.wide_stages);
     config.constant("kRows", tiling_.rows).constant("kKeys", tiling_.keys);
     config.constant("kFeatures", tiling_.features).constant("kValueFeatures", tiling_.value_features);
     config.constant("kStages", tiling_.stages).constant("kQueryStages", tiling_.query_stages);
@@ -379,10 +244,11 @@ class ForwardPlan {
   }
 
   AttentionForward anchor_;  // With the copies in place of what TMA cannot read.
+  Dtype type_;               // Of V in its product.
   Scratch scratch_;
   int sm_count_;
   std::optional<PortableTile> portable_;
-  Tiling tiling_;
+  ForwardTiling tiling_;
   hopper::Packing packing_{};
   int64_t tiles_ = 0, blocks_ = 0, tail_ = 0;
   std::optional<View> certain_amax_;
@@ -400,10 +266,17 @@ Offer offer(const Step& step, const Target& target) {
                    name_of(anchor->q.view.dtype), name_of(anchor->k.view.dtype), name_of(anchor->v.view.dtype));
   }
   if (const std::string reason = obstacle(*anchor); !reason.empty()) return {.reason = reason};
-  const auto plan = std::make_shared<const ForwardPlan>(*anchor, *type, target);
-  Candidate candidate = plan->candidate(target);
-  candidate.emit = [plan] { return plan->emit(); };
-  return {{std::move(candidate)}};
+  Offer result;
+  for (const ForwardVariant& variant : forward_variants(*anchor, target)) {
+    const auto plan = std::make_shared<const ForwardPlan>(*anchor, *type, variant, target);
+    Candidate candidate = plan->candidate(target);
+    if (std::ranges::count(result.candidates, candidate.name, &Candidate::name) != 0) continue;
+    if (!result.candidates.empty())
+      candidate.microseconds = result.candidates.back().microseconds * (1 + kHandicapOfRank);
+    candidate.emit = [plan] { return plan->emit(); };
+    result.candidates.push_back(std::move(candidate));
+  }
+  return result;
 }
 
 }  // namespace

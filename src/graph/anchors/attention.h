@@ -96,7 +96,7 @@ struct AttentionForward : Attention {
 struct Rounding {
   Dtype probabilities = Dtype::kFloat32, gradients = Dtype::kFloat32;
 
-  explicit operator bool() const { return gradients != Dtype::kFloat32; }
+  explicit operator bool() const { return probabilities != Dtype::kFloat32 || gradients != Dtype::kFloat32; }
 };
 
 struct AttentionBackward : Attention {

@@ -111,8 +111,9 @@ void lower_options(Lowering& op, Attention& attention, const Scales& scales) {
     op.out("RNG_DUMP", builder.constant(1, Dtype::kFloat32));
   }
   std::vector<Value> scalars{scales.score, kept, scales.output, seed, offset};
-  if (op.has("SCALE_dP")) {
-    scalars.push_back(kept * product_of(op, {"SCALE_S"}));
+  if (op.has("SCALE_dP") || op.has("SCALES_dO")) {
+    constexpr double kMxProbabilityScale = 256;
+    scalars.push_back(op.has("SCALE_S") ? kept * product_of(op, {"SCALE_S"}) : kept * kMxProbabilityScale);
     scalars.push_back(scales.score * product_of(op, {"SCALE_dP"}));
   }
   for (Value& value : scalars) value = broadcast(value, {1});

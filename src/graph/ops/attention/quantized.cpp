@@ -159,6 +159,7 @@ void decompose_mxfp8_backward(Lowering& op) {
   attention->v = dequantized_blocks(op, "V", kFeatureAxis);
   attention->o = as_bf16(op, op.raw("O"));
   attention->d_o = as_bf16(op, op.raw("dO"));
+  if (is_fp8(op.tensor("Q").dtype)) attention->rounding.probabilities = op.tensor("Q").dtype;
   lower_quantized_backward(op, attention);
 }
 

@@ -1,0 +1,53 @@
+// The shape of the tiles of Hopper's forward attention kernel.
+#pragma once
+
+#include "engines/attention/hopper.h"
+
+namespace treadle::attention {
+
+/// What tells the candidates apart.
+struct ForwardVariant {
+  int rows = 0;
+  bool is_paired = false;  ///< Two blocks of one warpgroup each share an SM.
+  bool widens = false;     ///< The kernel converts an fp8 K or V. Otherwise a copy in the workspace does.
+};
+
+struct ForwardTiling {
+  int rows = 0, keys = 0, features = 0, value_features = 0;
+  int query_bytes = 2;  ///< Of an element of Q and K in their product.
+  int stages = 2, query_stages = 1;
+  bool holds_queries = false;  ///< In registers.
+  bool has_bias = false;
+  int blocks_per_sm = 1;
+  bool widens_keys = false, widens_values = false;
+  int wide_stages = 1;
+
+  int consumers() const { return rows / kWarpgroupRows; }
+  bool widens() const { return widens_keys || widens_values; }
+  int warpgroups() const { return 1 + consumers() + (widens() ? 1 : 0); }
+  int fragment_registers() const;
+  /// Of K and V, as they are loaded.
+  int block_bytes() const;
+  /// As ForwardStorage lays it out.
+  int shared_bytes() const;
+};
+
+/// The most keys that a run of so many queries sees.
+int64_t keys_seen(const AttentionForward& anchor, int64_t queries);
+inline bool skips_blocks(const AttentionForward& anchor) { return anchor.block_mask || anchor.block_map; }
+/// The most queries that a tile may have, if it is to lie in one block of the map.
+int most_queries(const AttentionForward& anchor);
+int64_t tile_count(const AttentionForward& anchor, hopper::Packing packing, int rows);
+hopper::Packing choose_packing(const AttentionForward& anchor);
+
+/// Whether the kernel could convert this tensor of the anchor's as it loads it.
+bool can_widen(const AttentionForward& anchor, const TokenTensor& tensor);
+/// The likeliest first.
+std::vector<ForwardVariant> forward_variants(const AttentionForward& anchor, const Target& target);
+
+/// The anchor's tensors have passed through Scratch::make_readable.
+ForwardTiling choose_tiling(const AttentionForward& anchor, const ForwardVariant& variant, const Target& target);
+/// Decode is bound by memory, which does best when each SM asks for little at a time.
+ForwardTiling for_streaming(ForwardTiling tiling);
+
+}  // namespace treadle::attention
