@@ -19,7 +19,8 @@ namespace treadle {
   X(cuEventRecord) X(cuEventSynchronize) X(cuEventElapsedTime) X(cuEventDestroy) X(cuStreamBeginCaptureToGraph) \
   X(cuStreamEndCapture) X(cuGraphGetNodes) X(cuGraphCreate) X(cuGraphDestroy) X(cuGraphNodeGetType) \
   X(cuGraphKernelNodeGetParams) X(cuGraphKernelNodeSetParams) X(cuGraphMemsetNodeGetParams) \
-  X(cuGraphMemsetNodeSetParams) X(cuGraphMemcpyNodeGetParams) X(cuGraphMemcpyNodeSetParams) X(cuStreamIsCapturing)
+  X(cuGraphMemsetNodeSetParams) X(cuGraphMemcpyNodeGetParams) X(cuGraphMemcpyNodeSetParams) X(cuStreamIsCapturing) \
+  X(cuGraphGetEdges_v2) X(cuThreadExchangeStreamCaptureMode) X(cuCtxGetId)
 // clang-format on
 
 struct Driver {
@@ -65,6 +66,19 @@ class DeviceScope {
 
  private:
   bool has_pushed_;
+};
+
+/// For setting up what outlives any CUDA graph: code, handles and pools. While a stream is being captured, by this
+/// thread or another, the driver may otherwise refuse that and spoil the capture.
+class OutsideCapture {
+ public:
+  OutsideCapture() { TREADLE_CUDA(cuThreadExchangeStreamCaptureMode, &mode_); }
+  ~OutsideCapture() { driver().cuThreadExchangeStreamCaptureMode(&mode_); }
+  OutsideCapture(const OutsideCapture&) = delete;
+  OutsideCapture& operator=(const OutsideCapture&) = delete;
+
+ private:
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 
 }  // namespace treadle

@@ -11,6 +11,7 @@ void* Kernel::load(int device) const {
   if ((ready_devices_ & device_bit) != 0) return handle_;
 
   const DeviceScope scope(device);
+  const OutsideCapture setting_up;
   auto* kernel = static_cast<CUkernel>(handle_);
   if (kernel == nullptr) {
     CUlibrary library = nullptr;

@@ -3,8 +3,6 @@
 #include <array>
 #include <mutex>
 
-#include "runtime/driver.h"
-
 namespace treadle {
 namespace {
 
@@ -14,6 +12,7 @@ CUmemoryPool pool_on(int device) {
   static std::array<CUmemoryPool, kMaxDevices> pools{};
   const std::scoped_lock lock(mutex);
   if (pools[device] == nullptr) {
+    const OutsideCapture setting_up;
     const CUmemPoolProps properties{.allocType = CU_MEM_ALLOCATION_TYPE_PINNED,
                                     .location = {CU_MEM_LOCATION_TYPE_DEVICE, device}};
     cuuint64_t kept_bytes = cuuint64_t{1} << 30;
@@ -30,7 +29,7 @@ StreamMemory::StreamMemory(Context context, int64_t bytes) : context_(context) {
     address_ = allocate(context.device, bytes);
     return;
   }
-  const DeviceScope scope(context.device);
+  scope_.emplace(context.device);
   CUdeviceptr address = 0;
   TREADLE_CUDA(cuMemAllocFromPoolAsync, &address, bytes, pool_on(context.device),
                static_cast<CUstream>(context.stream));
@@ -43,7 +42,6 @@ StreamMemory::~StreamMemory() {
     return;
   }
   // If the stream has failed, the call that failed reports it.
-  const DeviceScope scope(context_.device);
   driver().cuMemFreeAsync(reinterpret_cast<CUdeviceptr>(address_), static_cast<CUstream>(context_.stream));
 }
 

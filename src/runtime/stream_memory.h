@@ -1,7 +1,10 @@
 // Memory that lives only as long as some work on a stream.
 #pragma once
 
+#include <optional>
+
 #include "runtime/device.h"
+#include "runtime/driver.h"
 
 namespace treadle {
 
@@ -19,6 +22,7 @@ class StreamMemory {
 
  private:
   Context context_;
+  std::optional<DeviceScope> scope_;  ///< Held throughout, as entering it may throw and the destructor must not.
   void* address_ = nullptr;
 };
 

@@ -1,4 +1,5 @@
-// The part of the CUDA driver API that treadle uses. There is one device, and all work is done before a call returns.
+// The part of the CUDA driver API that treadle uses. There is one device, and work that is not captured is done before
+// its call returns.
 #include <cuda.h>
 
 #include <algorithm>
@@ -6,6 +7,7 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "api/capture.h"
 #include "api/guard.h"
 #include "machine/scheduler.h"
 
@@ -189,13 +191,21 @@ CUresult cuCtxGetDevice(CUdevice* device) {
   return in_context([&] { *device = 0; });
 }
 
+CUresult cuCtxGetId(CUcontext, unsigned long long* id) {
+  return in_context([&] { *id = 1; });
+}
+
 CUresult cuCtxSynchronize() {
   return in_context([] {});
 }
 
 CUresult cuLibraryLoadData(CUlibrary* library, const void* image, CUjit_option*, void**, unsigned, CUlibraryOption*,
                            void**, unsigned) {
-  return guard([&] { *library = new CUlib_st(image); }, CUDA_ERROR_INVALID_IMAGE);
+  const auto load = [&] {
+    require_no_capture("loading code");
+    *library = new CUlib_st(image);
+  };
+  return guard(load, CUDA_ERROR_INVALID_IMAGE);
 }
 
 CUresult cuLibraryUnload(CUlibrary library) {
@@ -232,6 +242,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
     const size_t params_bytes = kernel.entry.params_bytes;
     if (params_bytes > sizeof params)
       fault(kernel.name, " has ", params_bytes, " bytes of parameters; the limit is ", sizeof params);
+    if (captures_launch(*config, function, {static_cast<const std::byte*>(arguments[0]), params_bytes})) return;
     std::memcpy(params, arguments[0], params_bytes);
     Launch launch = configure(*config, kernel, {params, params_bytes});
     run_grid(launch);
@@ -276,8 +287,9 @@ CUresult cuMemsetD8Async(CUdeviceptr address, unsigned char value, size_t count,
   return in_context([&] { std::memset(device_range(address, count, "a memset"), value, count); });
 }
 
-CUresult cuMemsetD32Async(CUdeviceptr address, unsigned value, size_t count, CUstream) {
+CUresult cuMemsetD32Async(CUdeviceptr address, unsigned value, size_t count, CUstream stream) {
   return in_context([&] {
+    if (captures_fill(stream, address, value, count)) return;
     if (address % sizeof value != 0) fault("a 32-bit memset at ", Hex{address}, " is not aligned");
     std::fill_n(static_cast<unsigned*>(device_range(address, count * sizeof value, "a memset")), count, value);
   });
@@ -292,10 +304,6 @@ CUresult cuStreamDestroy(CUstream stream) {
 }
 
 CUresult cuStreamSynchronize(CUstream stream) { return stream ? CUDA_SUCCESS : cuCtxSynchronize(); }
-
-CUresult cuStreamIsCapturing(CUstream, CUstreamCaptureStatus* status) {
-  return in_context([&] { *status = CU_STREAM_CAPTURE_STATUS_NONE; });
-}
 
 CUresult cuEventCreate(CUevent* event, unsigned) {
   return in_context([&] { *event = new CUevent_st; });
