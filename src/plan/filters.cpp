@@ -22,7 +22,10 @@ bool Filters::allows_rounding() const {
 }
 
 bool Filters::selects(std::string_view name) const {
-  return std::ranges::any_of(selected_names, [&](const std::string& part) { return name.find(part) != name.npos; });
+  // The whole name of a plan of several steps stands for the choice that it is named after.
+  return std::ranges::any_of(selected_names, [&](std::string_view part) {
+    return name.find(part) != name.npos || (part.starts_with(name) && part.substr(name.size()).starts_with(kAtStep));
+  });
 }
 
 std::string Filters::objection(std::string_view name, const Candidate& candidate) const {

@@ -5,6 +5,9 @@
 
 namespace treadle {
 
+/// In the name of a plan of several steps, it follows the name of a choice.
+inline constexpr std::string_view kAtStep = "_at_step_";
+
 struct Filters {
   Notes selected_numerical = 0;
   Notes deselected_numerical = 0;

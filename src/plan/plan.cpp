@@ -45,7 +45,7 @@ Plan::Plan(std::shared_ptr<const Schedule> schedule, std::vector<const Choice*> 
       lead_(lead),
       layout_(lay_out_workspace(*schedule_, choices_)) {
   name_ = choices_.empty() ? "nothing" : choices_[lead]->name;
-  if (choices_.size() > 1) name_ += format("_at_step_{}_of_{}", lead + 1, choices_.size());
+  if (choices_.size() > 1) name_ += format("{}{}_of_{}", kAtStep, lead + 1, choices_.size());
   for (const Choice* choice : choices_) notes_ |= choice->candidate.numerical_notes;
 }
 
@@ -53,6 +53,7 @@ std::string Plan::objection(const Filters& filters) const {
   // The steps of our own plans had only choices that passed.
   if (std::string found = is_vendors() ? filters.objection(name_, choices_.front()->candidate) : ""; !found.empty())
     return found;
+  if (std::ranges::count(filters.deselected_names, name_) != 0) return "its name was deselected";
   const auto is_selected = [&](const Choice* choice) { return filters.selects(choice->name); };
   if (!filters.selected_names.empty() && std::ranges::none_of(choices_, is_selected))
     return format("no engine whose name contains '{}' takes a step", join(filters.selected_names, "' or '"));

@@ -109,7 +109,7 @@ const Plan* fastest_of(const Plans& plans, Context context, const Buffers& buffe
       });
       saved.restore();
       return total / runs;
-    } catch (const Error&) {
+    } catch (...) {
       saved.restore();
       throw;
     }

@@ -134,3 +134,18 @@ def test_the_wrapper_tunes_at_its_first_call_unless_that_was_done_before(device,
     (record,) = records(tuning_dir)
     written = record.stat().st_ino
     assert np.array_equal(made()(a, b), a @ b) and record.stat().st_ino == written
+
+
+@on_gpus
+def test_a_plan_of_several_steps_is_filtered_by_its_whole_name(device):
+    def two_products():
+        g = treadle.pygraph("two", np.float16, np.float16, np.float32, handle=device.handle)
+        a = g.tensor([1, 64, 64])
+        g.matmul(g.matmul(a, a), a).set_output(True)
+        g.create_execution_plans(layer.A)
+        return g
+
+    first, *others = layer.plan_names(two_products())
+    assert first.endswith("_of_2") and layer.plan_names(two_products().deselect_engines([first])) == others
+    generic = next(name for name in others if name.startswith("generic"))
+    assert two_products().select_engines([generic]).get_plan_name().startswith("generic")
