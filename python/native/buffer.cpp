@@ -41,6 +41,17 @@ nb::object bits_of(nb::handle object) {
   return object.attr("view")(nb::module_::import_("torch").attr("uint8"));
 }
 
+/// What nanobind is to read. PyTorch 2.9's __dlpack__ makes the default stream wait for the current one, which spoils a
+/// stream capture, so a tensor gives its capsule the other way.
+nb::object exported(nb::handle object) {
+  if (!nb::hasattr(object, "untyped_storage")) return nb::borrow(object);
+  try {
+    return nb::module_::import_("torch").attr("to_dlpack")(object);
+  } catch (const nb::python_error&) {  // It has no memory, or DLPack lacks its type.
+    return nb::none();
+  }
+}
+
 /// Calls `read` on a view of the array, which does not outlive the call.
 template <class Reader>
 auto read_array(nb::handle object, Reader read) -> std::optional<decltype(read(dltensor{}))> {
@@ -50,8 +61,8 @@ auto read_array(nb::handle object, Reader read) -> std::optional<decltype(read(d
     return read(view);
   }
   nb::ndarray<nb::ro> array;
-  if (!nb::try_cast(object, array, false) || !array.is_valid()) {
-    if (!nb::try_cast(bits_of(object), array, false) || !array.is_valid()) return std::nullopt;
+  if (!nb::try_cast(exported(object), array, false) || !array.is_valid()) {
+    if (!nb::try_cast(exported(bits_of(object)), array, false) || !array.is_valid()) return std::nullopt;
   }
   return read(dltensor{const_cast<void*>(array.data()),
                        {array.device_type(), array.device_id()},

@@ -51,6 +51,23 @@ def test_the_wrapper_allocates_the_declared_layout_on_the_current_stream(device)
         assert torch.equal(result, -a)
 
 
+@pytest.mark.devices("cpu", "cuda")
+def test_a_tensor_of_an_older_pytorch_is_read_without_touching_a_stream(device):
+    waits = []
+
+    class Older(torch.Tensor):
+        __dlpack_c_exchange_api__ = None
+
+        def __dlpack__(self, **options):
+            waits.append(options)
+            return super().__dlpack__(**options)
+
+    a, result = (torch.randn(64, device=device.name).as_subclass(Older) for _ in range(2))
+    graph, x, y = negation(device, a)
+    graph.execute({x: a, y: result}, None, device.handle)
+    assert torch.equal(result, -a) and waits == []
+
+
 @pytest.mark.devices("cuda")
 def test_a_cuda_graph_is_populated_and_given_other_buffers(device):
     driver = ctypes.CDLL("libcuda.so.1")
