@@ -99,27 +99,41 @@ def _hashable(value: Any) -> Any:
     return tuple(value) if isinstance(value, list) else value
 
 
-def _prepare(declare: Declare, arguments: Arguments) -> tuple[_Built, torch.device]:
-    device = next((value.device for value in arguments.values() if isinstance(value, torch.Tensor)), None)
-    if device is None:
-        raise ValueError("none of the arguments is a PyTorch tensor")
-    given = tuple((name, _hashable(value)) for name, value in arguments.items() if name != "stream")
-    return _build(declare, str(device), given), device
+def _device_of(arguments: Arguments) -> torch.device:
+    for value in arguments.values():
+        if isinstance(value, torch.Tensor):
+            return value.device
+    raise ValueError("none of the arguments is a PyTorch tensor")
 
 
-def run(declare: Declare, arguments: Arguments) -> None:
-    """On the argument `stream`, or else on PyTorch's current one."""
-    built, device = _prepare(declare, arguments)
-    stream = arguments.get("stream") if device.type == "cuda" else None
-    # The allocator must know the stream, or it hands the workspace out again while the graph is running.
-    with contextlib.nullcontext() if stream is None else torch.cuda.stream(_torch_stream(int(stream), device)):
-        workspace = torch.empty(built.workspace_size, dtype=torch.uint8, device=device)
-        pack = {uid: arguments[name] for uid, name in enumerate(built.argument_of_uid, 1)}
-        built.graph.execute(pack, workspace, _arrays.on_current_stream(str(device)))
+def on_stream(stream: Any, device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """`stream` is PyTorch's, a CUstream, or None for the current one.
+
+    Allocate under this too: the allocator keeps memory safe only on the stream that was current when it gave it out.
+    """
+    if stream is None or device.type != "cuda":
+        return contextlib.nullcontext()
+    return torch.cuda.stream(stream if isinstance(stream, torch.cuda.Stream) else _torch_stream(int(stream), device))
 
 
 def _torch_stream(stream: int, device: torch.device) -> Any:
     return torch.cuda.ExternalStream(stream, device) if stream else torch.cuda.default_stream(device)
+
+
+def run(
+    declare: Declare, arguments: Arguments, allocate: Callable[[SimpleNamespace], Arguments] = lambda _: {}
+) -> Arguments:
+    """On the argument `stream`, or else on PyTorch's current one. Returns the outputs that `allocate` added."""
+    device = _device_of(arguments)
+    with on_stream(arguments.get("stream"), device):
+        outputs = allocate(SimpleNamespace(**arguments))
+        arguments = arguments | outputs
+        given = tuple((name, _hashable(value)) for name, value in arguments.items() if name != "stream")
+        built = _build(declare, str(device), given)
+        workspace = torch.empty(built.workspace_size, dtype=torch.uint8, device=device)
+        pack = {uid: arguments[name] for uid, name in enumerate(built.argument_of_uid, 1)}
+        built.graph.execute(pack, workspace, _arrays.on_current_stream(str(device)))
+    return outputs
 
 
 class Parameters:
@@ -179,9 +193,7 @@ class EntryPoint(NamedTuple):
         init, parameters = Parameters(self.class_name, self.init), Parameters(self.wrapper_name, self.wrapper)
 
         def wrapper(*arguments: Any, **named: Any) -> TupleDict:
-            given = parameters.bind(*arguments, **named)
-            outputs = self.allocate(SimpleNamespace(**given))
-            run(self.declare, given | outputs)
+            outputs = run(self.declare, parameters.bind(*arguments, **named), self.allocate)
             return TupleDict({f"{name}_tensor": tensor for name, tensor in outputs.items()})
 
         wrapper.__name__ = wrapper.__qualname__ = self.wrapper_name
