@@ -107,7 +107,7 @@ class Arguments {
       return append('o', reinterpret_cast<uintptr_t>(object));
     if (PyFloat_CheckExact(object)) return append('f', PyFloat_AsDouble(object));
     if (int64_t integer = 0; PyLong_CheckExact(object)) return nb::try_cast(value, integer) && append('i', integer);
-    if (PyList_CheckExact(object) || PyTuple_CheckExact(object)) return read_all(value);
+    if (PyList_CheckExact(object) || PyTuple_Check(object)) return read_all(value);  // A torch.Size too.
     if (PyUnicode_CheckExact(object)) {
       const auto text = nb::cast<std::string>(value);
       append('u', text.size());

@@ -107,6 +107,23 @@ def test_packed_sequences_may_have_fewer_queries_than_keys(make):
     assert_matches(lambda *t: varlen_attention(*t, *starts, 5, 9, is_causal=True), reference, *tensors)
 
 
+@pytest.mark.parametrize("has_gaps", [False, True])
+def test_tokens_in_no_sequence_get_zeros(make, has_gaps):
+    starts, rows = make.integers([1, 6, 9]), [1, 2, 3, 6, 7, 8] if has_gaps else list(range(1, 9))
+    options = dict.fromkeys(("seq_len_q", "seq_len_kv"), make.integers([3, 3])) if has_gaps else {"zero_padding": True}
+
+    def padded(*tensors):
+        return varlen_attention(*tensors, starts, starts, 5, 5, is_causal=True, return_lse=True, **options)
+
+    def reference(*tensors):
+        output, lse = plain_varlen(*(t[rows] for t in tensors), make.integers([0, len(rows) - 3, len(rows)]))
+        whole, all_lse = torch.zeros_like(tensors[0]), lse.new_full((2, 20), -torch.inf)
+        whole[rows], all_lse[:, rows] = output, lse
+        return whole, all_lse
+
+    assert_matches(padded, reference, *(make(20, 2, 64) for _ in range(3)))
+
+
 def test_wild_offsets_lengths_and_pages_stay_inside_the_tensors(make):
     q, wild = make(8, 2, 64), make.integers([-(2**30), 8, 2**30])
     expected = attention(*[q.transpose(0, 1)] * 3).transpose(0, 1)
@@ -141,6 +158,8 @@ def test_the_originals_function(make):
     def packed(tokens):
         x = functional.pad(tokens, (0, 0, 0, 0, 0, 2)).view(2, 6, 2, 64).transpose(1, 2)
         found = function(x, x, x, is_causal=True, seq_len_q=lengths, seq_len_kv=lengths, **options)
-        return found.transpose(1, 2).flatten(0, 1)[:10]
+        found = found.transpose(1, 2).flatten(0, 1)
+        assert not found[10:].any()
+        return found[:10]
 
     assert_matches(packed, lambda tokens: plain_varlen(tokens, tokens, tokens, starts)[0], make(10, 2, 64))

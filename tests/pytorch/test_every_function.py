@@ -1,8 +1,13 @@
 """What every function of treadle.torch promises."""
 
+import gc
+import itertools
+import weakref
+
 import pytest
 import torch
 import torch_sparse_cases  # noqa: F401  # Adds its cases.
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch_cases import CASES, Maker, as_tuple, assert_close, assert_matches, results_and_gradients
 
@@ -68,6 +73,52 @@ def test_it_repeats_itself_under_autocast_in_deterministic_mode(name, device):
     assert first[0].dtype == (torch.float32 if keeps_type else torch.bfloat16)
     assert all(map(torch.equal, first, second))
     assert_close(first, results_and_gradients(case.function, tensors, upstream)[0], case.tolerance or 3e-2)
+
+
+def first_result_of(name, tensors):
+    """As a function of the first tensor alone."""
+    return lambda x: as_tuple(CASES[name].function(x, *(tensor.detach() for tensor in tensors[1:])))[0]
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_torch_func_gives_the_gradients_of_autograd(name, make):
+    tensors = CASES[name].inputs(make, 9)
+    function, x = first_result_of(name, tensors), tensors[0]
+    if not x.requires_grad:
+        pytest.skip("it has no gradient")
+    batch = torch.stack([x, x.flip(-1)]).detach().requires_grad_()
+
+    def loss(x):
+        return function(x).float().square().sum()
+
+    expected = torch.autograd.grad(sum(map(loss, batch)), batch)
+    assert_close([torch.vmap(torch.func.grad(loss))(batch.detach())], expected, 1e-2 if x.is_cuda else 1e-6)
+    assert_close(torch.autograd.grad(torch.vmap(loss)(batch).sum(), batch), expected, 1e-2 if x.is_cuda else 1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is")
+def test_a_tangent_is_refused_and_not_dropped(name, make):
+    tensors = CASES[name].inputs(make, 9)
+    function, x = first_result_of(name, tensors), tensors[0].detach()
+    with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+        torch.func.jvp(function, (x,), (x,))
+    with forward_ad.dual_level():
+        assert function(x).isfinite().any()
+        with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+            function(forward_ad.make_dual(x, x))
+
+
+def test_a_first_call_keeps_no_tensor(name, make):
+    """Nor until a garbage collection, which torch.compile's CUDA graphs would take for a leak."""
+    gc.disable()
+    try:
+        tensors = CASES[name].inputs(make, 11)
+        tensors = [*tensors, *itertools.chain(*results_and_gradients(CASES[name].function, tensors))]
+        memories = [weakref.ref(tensor.untyped_storage()) for tensor in tensors]
+        del tensors
+        assert all(memory() is None for memory in memories)
+    finally:
+        gc.enable()
 
 
 class Calls(TorchDispatchMode):

@@ -79,3 +79,17 @@ def test_activation_checkpointing(make):
     tensors = make(4, 8), make(16, 8), make(16, 8), make(8, 16)
     results = checkpoint(ours.gated_mlp, *tensors, use_reentrant=False), ours.gated_mlp(*tensors)
     torch.testing.assert_close(*(torch.autograd.grad(result.sum(), tensors) for result in results))
+
+
+def test_the_profiler_sees_the_op(make):
+    x = make.constant(4)
+    with torch.profiler.profile(acc_events=True) as profile:
+        scaled_sum(x, x, 1.0)
+    assert "treadle::test_sum" in {event.name for event in profile.events()}
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is")
+def test_a_tangent_is_refused_when_compiling_too(make):
+    x = make.constant(4)
+    with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+        torch.compile(lambda x: torch.func.jvp(lambda y: scaled_sum(y, y, 1.0), (x,), (x,)), backend="eager")(x)

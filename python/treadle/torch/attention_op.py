@@ -46,6 +46,7 @@ def _allocate(
     left_bound: int | None,
     right_bound: int | None,
     bottom_right: bool,
+    zero_padding: bool,
 ) -> tuple[Tensor, Tensor]:
     """A side that has `starts` is packed."""
     for name, tensor, starts in (("query", query, starts_q), ("key", key, starts_kv), ("value", value, starts_kv)):
@@ -170,6 +171,9 @@ def _declare(graph: OpGraph, *_: Any) -> None:
     output, lse = graph.sdpa(generate_stats=True, **options)
     queries.write(output, graph.results[0])
     queries.write(lse, graph.results[1], is_lse=True)
+    if graph.named.zero_padding:
+        graph.fill_first(graph.results[0], 0)
+        graph.fill_first(graph.results[1], -math.inf)
 
 
 def _declare_gradients(graph: OpGraph, wanted: dict[str, Tensor]) -> None:
@@ -191,6 +195,8 @@ def _declare_gradients(graph: OpGraph, wanted: dict[str, Tensor]) -> None:
     for name, side, gradient in zip(("query", "key", "value"), (queries, keys, keys), found, strict=True):
         if name in wanted:
             side.write(gradient, wanted[name])
+            if given.zero_padding:
+                graph.fill_first(wanted[name], 0)
         else:
             gradient.set_data_type(graph.arguments[name].dtype)
 

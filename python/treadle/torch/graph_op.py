@@ -8,12 +8,14 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 import treadle
 from treadle import _arrays
 from treadle import _compiled_module as core
 
+from . import autograd
 from .op_graph import OpGraph
 
 CACHED_GRAPHS = 1024
@@ -28,6 +30,7 @@ _TORCH = core.Torch(
         torch._C._is_torch_function_mode_enabled,
         torch._C._are_functorch_transforms_active,
         torch._C._is_tracing,
+        torch._C._autograd._profiler_enabled,
     ],
     is_grad_enabled=torch.is_grad_enabled,
     is_deterministic=torch._C._get_deterministic_algorithms,
@@ -69,26 +72,30 @@ class GraphOp:
         self.op = getattr(torch.ops.treadle, name).default
         self._parameters = self.op._schema.arguments
         self._mutated = [index for index, parameter in enumerate(self._parameters) if parameter.name in mutates]
-        self._caller = core.Caller(_TORCH, self.graphs, self._build, self.op, self.op)
-        self._caller.record = self._recorded(lambda *_: None, self._refuse_gradient)
+        self._caller = core.Caller(_TORCH, self.graphs, self._build, self._dispatch, self.op)
+        self._set_rule(lambda *_: None, self._refuse_gradient)
         _LIBRARY.impl(name, self._caller.run, "CompositeExplicitAutograd")
         torch.library.register_fake(self.op, allocate, lib=_LIBRARY)
         self.registered[self.op] = self
 
     def __call__(self, *arguments: Any) -> Any:
+        may_have_tangents = forward_ad._current_level >= 0  # Such tensors look plain, and the op would drop them.
         if is_dynamo_compiling():
+            if may_have_tangents:  # The compiler then leaves the call to eager mode, which can tell.
+                raise NotImplementedError("treadle's ops have no forward-mode derivative")
             return self.op(*arguments)
         if self._mutated:
             torch.autograd.graph.increment_version([arguments[i] for i in self._mutated if arguments[i] is not None])
-        return self._caller.call(arguments)
+        return self._transformable(*arguments) if may_have_tangents else self._caller.call(arguments)
 
     def differentiate(self, save: Callable[..., None], backward: Callable[..., Any]) -> None:
         """As torch.library.register_autograd's setup_context and backward."""
         torch.library.register_autograd(
             self.op, backward, setup_context=lambda ctx, inputs, output: save(ctx, inputs, output), lib=_LIBRARY
         )
-        has_lists = any(torch._library.utils.is_tensorlist_like_type(each.type) for each in self._parameters)
-        self._caller.record = self.op if has_lists else self._recorded(save, backward)
+        self._set_rule(save, backward)
+        if any(torch._library.utils.is_tensorlist_like_type(each.type) for each in self._parameters):
+            self._caller.record = self.op
 
     def declare(self, arguments: Sequence[Any], **target: Any) -> OpGraph:
         """The graph of a call, yet to be built. `target` is pygraph's `handle` or `sm_version`."""
@@ -107,6 +114,8 @@ class GraphOp:
         with torch.no_grad():
             graph = self.declare(arguments, handle=_arrays.shared_handle(str(device)))
             allocators = [_allocator(each.shape, each.stride(), each.dtype, device) for each in graph.results]
+            for index, value in graph.fills.items():
+                allocators[index] = functools.partial(_filled, allocators[index], value)
             result_count = len(allocators)
             try:
                 graph.build([treadle.heur_mode.A])
@@ -131,18 +140,12 @@ class GraphOp:
                 del self.graphs[next(iter(self.graphs))]
         return launch
 
-    def _recorded(self, save: Callable[..., None], backward: Callable[..., Any]) -> Any:
-        run = self._caller.run
+    def _set_rule(self, save: Callable[..., None], backward: Callable[..., Any]) -> None:
+        self._caller.record = autograd.recorded(self.name, self._caller.run, save, backward)
+        self._transformable = autograd.transformable(self.name, self.op, save, backward)
 
-        def forward(ctx: Any, *arguments: Any) -> Any:
-            output = run(*arguments)
-            save(ctx, arguments, output)
-            return output
-
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-        function: Any = type(f"treadle_{self.name}", (torch.autograd.Function,), methods)
-        # Function.apply adds only the handling of torch.func, whose calls never come here.
-        return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    def _dispatch(self, *arguments: Any) -> Any:
+        return (self._transformable if autograd.is_transform_differentiating() else self.op)(*arguments)
 
     def _refuse_gradient(self, *_: object) -> None:
         raise RuntimeError(f"{self.op} has no derivative")
@@ -162,6 +165,10 @@ def _allocator(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype,
         return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
     allocate = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
     return functools.partial(allocate, tuple(shape), tuple(strides), dtype)
+
+
+def _filled(allocate: Callable[[], Tensor], value: float) -> Tensor:
+    return allocate().fill_(value)
 
 
 def annotate(function: Any, types: Mapping[str, Any], result_count: int) -> None:
@@ -185,8 +192,9 @@ def autocast(*tensors: Any) -> Sequence[Any]:
 def is_training(*tensors: Tensor | None) -> bool:
     """Whether an op on these must keep what its backward pass needs."""
     if torch.is_grad_enabled():
+        is_hidden = torch._C._are_functorch_transforms_active()  # Under vmap, no tensor says that it needs a gradient.
         for tensor in tensors:
-            if tensor is not None and tensor.requires_grad:
+            if tensor is not None and (tensor.requires_grad or (is_hidden and tensor.is_floating_point())):
                 return True
     return False
 

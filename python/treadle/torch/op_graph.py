@@ -33,6 +33,7 @@ class OpGraph(treadle.pygraph):
         self.returns_tuple = isinstance(returned, tuple)
         self.results: tuple[Tensor, ...] = returned if self.returns_tuple else () if returned is None else (returned,)
         self.tensors: list[Tensor] = []
+        self.fills: dict[int, float] = {}  # By the number of the result.
         self._numbers: dict[int, int] = {}  # From id(a PyTorch tensor) to its place in `tensors`.
         self._places: list[tuple[int, int]] = []  # For each uid, a place in `tensors` and a distance in bytes.
         self.operands = [self._operand(name, value) for name, value in arguments.items()]
@@ -67,6 +68,10 @@ class OpGraph(treadle.pygraph):
         output.set_output(True).set_uid(self._place(base, view)).set_data_type(view.dtype)
         output.set_alignment(self.tensor_like(view).get_alignment())
         return output.set_dim(view.shape or [1]).set_stride(view.stride() or [1])
+
+    def fill_first(self, result: Tensor, value: float) -> None:
+        """For one of `results` that the graph writes only in part. It costs each call a launch."""
+        self.fills[[id(each) for each in self.results].index(id(result))] = value
 
     def slots(self) -> list[tuple[int, int]]:
         return [self._places[uid] for uid in self._get_variant_pack_uids_sorted()]
