@@ -9,6 +9,7 @@ each floating-point type. After a run, everything but the outputs' elements and 
 """
 
 import functools
+import os
 from dataclasses import dataclass
 
 import ml_dtypes
@@ -29,6 +30,11 @@ def graph_type(dtype):
 
 def numpy_type(type_):
     return NIBBLE_TYPES[type_] if type_ in NIBBLE_TYPES else treadle.datatypes.to_numpy(type_)
+
+
+def stand_in_for(engine):
+    """Under TREADLE_ARCH, the portable kernels take the place of Hopper's."""
+    return engine.replace("hopper", "portable") if os.environ.get("TREADLE_ARCH") else engine
 
 
 def strides_of(array):
@@ -201,7 +207,7 @@ class CheckedGraph(treadle.pygraph):
         plan = -1 if plan is None else plan
         self.build_plan_at_index(plan)
         if engine is not None and self.device.is_gpu:
-            assert engine in self.get_plan_name_at_index(plan), f"expected {engine}:\n{self.explain()}"
+            assert stand_in_for(engine) in self.get_plan_name_at_index(plan), f"expected {engine}:\n{self.explain()}"
 
         buffers = {tensor: Buffer(self.device, *entry) for tensor, entry in self.inputs.items()}
         written = {tensor: {} for tensor in buffers}
@@ -226,7 +232,7 @@ class CheckedGraph(treadle.pygraph):
         """Yields (name, what `run` returns) for each plan; on a GPU, for each whose name contains `engine`."""
         self._plan(outputs)
         names = [self.get_plan_name_at_index(index) for index in range(self.get_execution_plan_count())]
-        chosen = [index for index, name in enumerate(names) if engine in name or not self.device.is_gpu]
+        chosen = [index for index, name in enumerate(names) if stand_in_for(engine) in name or not self.device.is_gpu]
         assert chosen, f"no plan has {engine} among {names}"
         for index in chosen:
             yield names[index], self.run(*outputs, plan=index)

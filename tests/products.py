@@ -1,7 +1,5 @@
 """Inputs and checks that the matmul and MoE tests share."""
 
-import os
-
 import ml_dtypes
 import numpy as np
 import pytest
@@ -9,8 +7,7 @@ import pytest
 BF16, FP16 = ml_dtypes.bfloat16, np.float16
 E4M3, E5M2, E8M0 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, ml_dtypes.float8_e8m0fnu
 E2M1, INT4 = ml_dtypes.float4_e2m1fn, ml_dtypes.int4
-# Under TREADLE_ARCH, the portable kernel takes the place of Hopper's.
-HOPPER, GENERIC = "portable_matmul" if os.environ.get("TREADLE_ARCH") else "hopper_matmul", "generic_matmul"
+HOPPER, GENERIC = "hopper_matmul", "generic_matmul"
 
 on_gpu = pytest.mark.devices("emulated", "cuda")
 # Each emulated kernel costs a host compile, so most variants run there only in a slow run.

@@ -1,7 +1,6 @@
 """Runs a Problem through the graph API and compares it with the reference. All unused memory holds NaN."""
 
 import itertools
-import os
 
 import numpy as np
 from attention_problem import BF16, FP16, FP32, HSTU_SCALE, Data, assert_matches, reference
@@ -67,8 +66,6 @@ class Tensors:
 
     def run_every_plan(self, engine):
         """Yields the outputs by name, as dense arrays."""
-        if os.environ.get("TREADLE_ARCH"):  # The portable kernels take the place of Hopper's.
-            engine = engine.replace("hopper", "portable")
         tensors = [tensor for tensor, _, _ in self.outputs.values()]
         for _, arrays in self.g.run_every_plan(*tensors, engine=engine):
             arrays = arrays if len(tensors) > 1 else [arrays]

@@ -13,7 +13,8 @@ constexpr int kElementBytes = 2;
 
 /// How many of a thread's 255 registers may hold accumulators. Functions and masks need more of the rest.
 int accumulator_registers(const Attention& anchor, bool has_other_work = false) {
-  const bool is_plain = !anchor.score && !anchor.weight && !anchor.drop_probability && !anchor.is_sparse();
+  const bool is_plain =
+      !anchor.score && !anchor.weight && !anchor.drop_probability && !anchor.is_sparse() && anchor.has_softmax;
   return is_plain && !has_other_work ? 192 : 160;
 }
 
@@ -72,7 +73,7 @@ std::optional<PortableTile> portable_backward_tile(const AttentionBackward& anch
   const bool is_192_by_128 = largest == 192 && anchor.v.features() <= 128;
   const int features = largest <= 128 || is_192_by_128 ? largest : kLargestHead;
   PortableTile tile{.features = features, .value_features = is_192_by_128 ? 128 : features};
-  const int registers = accumulator_registers(anchor, anchor.score_gradient || anchor.d_score || !anchor.has_softmax);
+  const int registers = accumulator_registers(anchor, anchor.score_gradient || anchor.d_score);
   const int fewest_queries = anchor.block_map ? device::kSmallestBlock : 32;
   tile.has_two_passes = features > 128 && (features + tile.value_features) / 2 + fewest_queries > registers;
   const int held = (features + (tile.has_two_passes ? 0 : tile.value_features)) / 2;

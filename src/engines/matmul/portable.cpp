@@ -85,9 +85,10 @@ class PortablePlan {
 
   /// The tiles of the last wave are split along the depth, if that fills the GPU enough to pay for adding them up.
   void choose_parts() {
+    constexpr double kWorthwhile = 0.98;
     if (problem().grouping() == Grouping::kRows || last_wave() == 0) return;
     for (int parts = 2; parts <= std::min(slots() / last_wave(), depth_blocks()); parts += ceil_div(parts, 3)) {
-      if (microseconds(parts) < microseconds(partition_.parts)) partition_.parts = parts;
+      if (microseconds(parts) < kWorthwhile * microseconds(partition_.parts)) partition_.parts = parts;
     }
     if (partition_.parts > 1) partition_.split_tiles = last_wave();
   }
@@ -96,6 +97,7 @@ class PortablePlan {
   double microseconds(int parts) const {
     constexpr double kLaunch = 5, kSplit = 3, kPerSplitSum = 1e-4, kBlockLatency = 0.25, kPerBandInstruction = 0.01;
     constexpr double kL2BytesPerSmMicrosecond = 4e4;
+    constexpr double kUnhidden = 0.25;  // Of the shorter of the arithmetic and the memory traffic.
     const double sums = 1.0 * shape_.rows() * shape_.columns() * products();
     // Each fragment of `b` serves every band, and with few bands ldmatrix sets the pace.
     const double tensor = sums * depth_bytes_ / mma_flops_per_sm_microsecond(target()) * (1 + 0.5 / shape_.bands);
@@ -109,9 +111,10 @@ class PortablePlan {
     double time = static_cast<double>(whole_waves) * wave(slots(), depth_blocks());
     if (last_wave() > 0) time += wave(last_wave() * parts, ceil_div(depth_blocks(), parts));
     if (parts > 1) time += kSplit + kPerSplitSum * sums * std::min(parts, 8);
+    const double memory = given_->memory_bytes / kPortableBytesPerMicrosecond;
     const auto repacked = static_cast<double>(factors_->repacked_bytes);
-    return kLaunch * (repacked > 0 ? 2 : 1) + repacked / kPortableBytesPerMicrosecond +
-           std::max(time, given_->memory_bytes / kPortableBytesPerMicrosecond);
+    return kLaunch * (repacked > 0 ? 2 : 1) + repacked / kPortableBytesPerMicrosecond + std::max(time, memory) +
+           kUnhidden * std::min(time, memory);
   }
 
   // The scratch memory holds the repacked factors, the split tiles' sums and flags, and the partial results.

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import treadle
 
@@ -143,6 +144,8 @@ def attention(
     providers = first_results(graphs(p.forward))
     if flash := flash_attention(p):
         providers["fa3"] = eager(flash, p.q, p.k, p.v)
+    if flash := flash_attention_2(p):
+        providers["fa2"] = eager(flash, p.q, p.k, p.v)
     return Case(
         providers,
         reference=lambda: p.exact(*map(p.select, (p.q, p.k, p.v))),
@@ -162,6 +165,18 @@ def flash_attention(p: Problem, deterministic: bool = False) -> Callable[..., An
     return lambda *inputs: module.flash_attn_func(
         *(t.transpose(1, 2) for t in inputs), deterministic=deterministic, **options
     ).transpose(1, 2)
+
+
+def flash_attention_2(p: Problem) -> Callable[..., Any] | None:
+    """PyTorch's flash backend, which is the peer of the portable kernels, where it takes the problem."""
+    if p.feature or p.lengths or p.window or p.q.shape[-1] != p.v.shape[-1]:
+        return None
+
+    def attend(*inputs: Any) -> Any:
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            return torch.nn.functional.scaled_dot_product_attention(*inputs, is_causal=p.causal, enable_gqa=True)
+
+    return attend
 
 
 @workload(standard=STANDARD + [STANDARD[row] | {"deterministic": True} for row in (0, 3)] + FEATURES)
@@ -201,6 +216,8 @@ def attention_backward(
         providers = {"treadle": providers["treadle"]}
     if flash := flash_attention(p, deterministic):
         providers["fa3"] = lambda: backward_of(flash, inputs, d_o)
+    if not deterministic and (older := flash_attention_2(p)):
+        providers["fa2"] = lambda: backward_of(older, inputs, d_o)
     return Case(
         providers,
         reference=lambda: backward_of(p.exact, [p.select(t).float() for t in inputs], p.select(d_o).float())(),
