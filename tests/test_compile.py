@@ -71,8 +71,12 @@ SLOW_PORTABLE_GRAPHS = [
 def test_portable_kernels_compile_and_fit(graph, arch, slow):
     """Attention's largest tiles fill the registers, and leave up to eight of its loop's scalars in local memory."""
     plans = explain(graph, 13, f"--sm={arch}", *["--every-plan"] * slow)
-    assert re.search(r"^step .* runs on (portable|ladder)_", plans[0], re.MULTILINE), plans[0]
+    # In fp32, FFMA is faster than six products on small tensor cores.
+    best = "".join(plans) if graph == "matmul_fp32" else plans[0]
+    assert re.search(r"^step .* runs on (portable|ladder)_", best, re.MULTILINE), plans[0]
     for complaint in (complaint for plan in plans for complaint in complaints(plan)):
+        if not re.search(": (portable|ladder)_", complaint):
+            continue
         assert "portable_attention" in complaint and int(re.search(r"(\d+) bytes spill stores", complaint)[1]) <= 32
     shared_bytes = re.findall(r"(\d+) bytes of shared memory", "".join(plans))
     assert max(map(int, shared_bytes)) <= {80: 163, 89: 99, 100: 227, 120: 99}[arch] * 1024

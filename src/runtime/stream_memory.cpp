@@ -14,7 +14,7 @@ CUmemoryPool pool_on(int device) {
   if (pools[device] == nullptr) {
     const OutsideCapture setting_up;
     const CUmemPoolProps properties{.allocType = CU_MEM_ALLOCATION_TYPE_PINNED,
-                                    .location = {CU_MEM_LOCATION_TYPE_DEVICE, device}};
+                                    .location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = device}};
     cuuint64_t kept_bytes = cuuint64_t{1} << 30;
     TREADLE_CUDA(cuMemPoolCreate, &pools[device], &properties);
     TREADLE_CUDA(cuMemPoolSetAttribute, pools[device], CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &kept_bytes);

@@ -22,8 +22,10 @@ struct Matrix : MatrixParams {
 
   /// `column` is a multiple of 4. One instruction, except at an edge.
   TREADLE_DEVICE Quad quad_at(int row, int column) const {
-    if (is_aligned && row < rows && column + 4 <= columns) return load_vector<T, 4>(address_of(row, column), 0);
-    return make_vec<4>([&](int i) { return at(row, column + i); });
+    const T* first = address_of(row, column);
+    const int left = row < rows ? columns - column : 0;
+    if (is_aligned && left >= 4) return load_vector<T, 4>(first, 0);
+    return make_vec<4>([&](int i) { return i < left ? ptx::load_global(first + i) : T{}; });
   }
 };
 

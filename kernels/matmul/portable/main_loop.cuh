@@ -161,7 +161,7 @@ class MainLoop {
     }
   }
 
-  const Work& work_;
+  Work work_;
   int first_row_, first_column_;
   LoaderA a_;
   LoaderB b_[T::kProducts];

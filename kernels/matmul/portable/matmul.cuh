@@ -30,14 +30,19 @@ class Matmul {
     const int warp_row = warp % T::kRowWarps, warp_column = warp / T::kRowWarps;
     const Scheduler<T::kBlockRows, T::kBlockDepth, T::kGrouping> tiles(p.schedule, warp_column);
     if (ptx::block_index() >= tiles.count()) return;
-    const Work work = tiles.at(ptx::block_index());
+    const auto find_work = [&] {  // Finding it again for each use leaves the main loop its registers.
+      int index = ptx::block_index();
+      ptx::pin(index);
+      return tiles.at(index);
+    };
 
     typename T::Sums sums = {};
     sum_planes(sums, [&](int plane_of_a, int plane_of_b) {
-      return MainLoop<T>(params.product, work, warp_row * T::kWarpRows, warp_column * T::kTileColumns, plane_of_a,
-                         plane_of_b);
+      return MainLoop<T>(params.product, find_work(), warp_row * T::kWarpRows, warp_column * T::kTileColumns,
+                         plane_of_a, plane_of_b);
     });
 
+    const Work work = find_work();
     // The epilogue's buffers take the place of the stages.
     const auto buffers = SharedAllocator().take<Staged<typename Epilogue<T, Body>::Buffers, kThreads / kWarpThreads>>();
     Epilogue<T, Body> epilogue(p, params.operands, buffers[warp], warp_row * T::kWarpRows);
