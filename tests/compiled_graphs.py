@@ -99,6 +99,13 @@ def convolution_data_gradient(g, *layer):
     return [g.conv_dgrad(dy, w, **settings).set_dim(x.get_dim())]
 
 
+@case(boxes=(256, 256, 14, 3, 1))
+def convolution_statistics(g, *layer):
+    x, w, residual, settings = convolution_tensors(g, *layer)
+    y = g.add(g.conv_fprop(x, w, **settings), residual)
+    return [y, *(total.set_data_type(types.FLOAT) for total in g.genstats(y))]
+
+
 @case(boxes=(256, 256, 14, 3, 1), patches=(3, 64, 224, 7, 2))
 def convolution_weight_gradient(g, *layer):
     x, w, dy, settings = convolution_tensors(g, *layer)

@@ -89,6 +89,8 @@ class TapLoader : public ImageLoader<T> {
 template <class T>
 class GradientLoader : public ImageLoader<T> {
  public:
+  static constexpr int kRegisters = 72;
+
   using ImageLoader<T>::ImageLoader;
 
   TREADLE_DEVICE void load(Ring<T>& ring, const Work& work, int) const {

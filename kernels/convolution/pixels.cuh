@@ -114,7 +114,7 @@ struct Coordinates {
 template <class T>
 class ImageLoader : public matmul::TmaLoader<T> {
  public:
-  static constexpr int kRegisters = 72;
+  static constexpr int kRegisters = 56;
 
   using matmul::TmaLoader<T>::TmaLoader;
 

@@ -74,8 +74,9 @@ struct Partial {
       const bool keeps_upper = (own & count) != 0;
 #pragma unroll
       for (int i = 0; i < count; ++i) {
-        const float received = ptx::shuffle_xor(keeps_upper ? kept[i] : kept[count + i], count * kLanesPerRow);
-        kept[i] = Reducer::combine(keeps_upper ? kept[count + i] : kept[i], received);
+        const float lower = kept[i], upper = kept[count + i];  // A choice between references would index the array.
+        const float received = ptx::shuffle_xor(keeps_upper ? lower : upper, count * kLanesPerRow);
+        kept[i] = Reducer::combine(keeps_upper ? upper : lower, received);
       }
     }
     const int column = first_column + Slice::column(own / 2 * 4 + own % 2);
