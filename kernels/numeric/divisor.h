@@ -11,11 +11,11 @@ struct Divisor {
   uint32_t multiplier = 1;
   int shift = 0;
 
-  /// `value` is positive.
-  static TREADLE_HOST_DEVICE constexpr Divisor of(int value) {
+  /// `value` is from 1 to 2^31 - 1.
+  static TREADLE_HOST_DEVICE constexpr Divisor of(int64_t value) {
     int shift = 31;
     while (uint64_t{1} << (shift - 31) < uint64_t(value)) ++shift;
-    return {value, uint32_t((uint64_t{1} << shift) / value + 1), shift};
+    return {int(value), uint32_t((uint64_t{1} << shift) / value + 1), shift};
   }
 
   TREADLE_HOST_DEVICE int quotient(int dividend) const {

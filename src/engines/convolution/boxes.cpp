@@ -53,7 +53,7 @@ Offer offer_boxes(ImplicitProduct product, const Step& step, const Target& targe
   const int64_t channels = product.source_channels(), block = product.factors.block_depth();
   if (windows.params.taps > 1 && channels * kMostWaste < block * product.factors.a.planes)
     return decline("{} channels would leave its blocks of {} nearly empty", channels, block);
-  windows.params.channels = products::divisor(round_up(channels, block));
+  windows.params.channels = kernels::Divisor::of(round_up(channels, block));
 
   PixelDims strides{1, 1, 1, 1};
   std::ranges::transform(windows.params.axes, strides.begin(), &WindowAxis::stride);

@@ -130,9 +130,9 @@ bool add_correlation(const Convolution& convolution, const Step& step, const Ker
   CorrelationParams params{.filter_channel_stride = static_cast<int>(filter.strides[0]),
                            .filter_tap_stride = static_cast<int>(filter.strides[1]),
                            .windows = kernel.windows(),
-                           .innermost = divisor(strips.along_rows ? row_strips : line),
-                           .channel_groups = divisor(strips.along_rows ? vectors : vectors / line),
-                           .strips = divisor(row_strips),
+                           .innermost = Divisor::of(strips.along_rows ? row_strips : line),
+                           .channel_groups = Divisor::of(strips.along_rows ? vectors : vectors / line),
+                           .strips = Divisor::of(row_strips),
                            .threads = static_cast<int>(threads),
                            .width = static_cast<int>(dims.back())};
   Launch launch = map::early_launch(ceil_div(threads, kThreads), kThreads);

@@ -22,7 +22,7 @@ bool cut_rows(FoldingParams& params) {
   if (most_pixels < kFoldedPixels / 2) return false;
   const int pixels = ceil_div(row.positions.value, stride);
   params.windows.origin = (lowest - excess) / stride;
-  params.segments = divisor(ceil_div(pixels, most_pixels));
+  params.segments = Divisor::of(ceil_div(pixels, most_pixels));
   params.segment_pixels = ceil_div(pixels, params.segments.value);
   params.segment_columns = params.segment_pixels * stride;
   return true;
@@ -59,7 +59,7 @@ Offer offer(const Step& step, const Target& target) {
 
   FoldingParams params{.row = axis_of(*convolution, geometry.spatial_rank() - 1),
                        .filters = static_cast<int>(filters),
-                       .steps = divisor(ceil_div(filters, kFoldingDepth))};
+                       .steps = Divisor::of(ceil_div(filters, kFoldingDepth))};
   const int64_t fragments = geometry.taps() / params.row.taps * params.steps.value * tiles;
   const int64_t shared_bytes =
       fragments * kFoldingFragmentBytes +

@@ -111,7 +111,7 @@ Offer ImplicitProduct::offer(const Step& step, const Target& target, std::string
 
   WindowParams& params = windows.params;
   params.batch_taps = has_taps_in_batch ? 1 : params.taps;
-  params.group_batches = products::divisor(params.taps / params.batch_taps);
+  params.group_batches = kernels::Divisor::of(params.taps / params.batch_taps);
   const Dims& dims = flat->body.dims;
   const int64_t batches = groups * params.group_batches.value, pixels = windows.numbered_pixels();
   // Each phase has its own depth, which the kernel works out. The cost model is given the mean.

@@ -150,7 +150,7 @@ Offer offer_patches(ImplicitProduct product, const Step& step, const Target& tar
   const PixelDims box = windows.box(windows.box_pixels());
   const Dims sides = patches.best_sides(box, windows.box_pixels());
   windows.params.patch = patches.params(sides);
-  windows.params.channels = products::divisor(channels);
+  windows.params.channels = kernels::Divisor::of(channels);
 
   // The cost model sees the windows as gathered lines that are whole cache lines apart.
   factors.gathers = true;

@@ -18,8 +18,8 @@ OuterAxis axis_of(const Convolution& convolution, int axis) {
   const auto taps = static_cast<int>(geometry.filter[2 + axis]), stride = static_cast<int>(geometry.stride[axis]);
   const auto image = static_cast<int>(geometry.image[2 + axis]), result = static_cast<int>(geometry.result[2 + axis]);
   if (convolution.pass == Convolution::Pass::kDataGradient)
-    return {taps, result, 1, -first, -step, divisor(stride), divisor(image)};
-  return {taps, image, stride, first, step, divisor(1), divisor(result)};
+    return {taps, result, 1, -first, -step, Divisor::of(stride), Divisor::of(image)};
+  return {taps, image, stride, first, step, Divisor::of(1), Divisor::of(result)};
 }
 
 void find_outer_axes(const Convolution& convolution, WindowParams& windows) {
@@ -101,12 +101,12 @@ SlicedSums::SlicedSums(const Strips& strips, const Dims& image, int positions, i
   const int64_t slices = ceil_div(all_strips, slice_strips);
   params_ = {.sum_count = static_cast<int>(sums),
              .channels = static_cast<int>(image[1]),
-             .parts = divisor(parts),
-             .channel_groups = divisor(groups),
+             .parts = Divisor::of(parts),
+             .channel_groups = Divisor::of(groups),
              .warps = static_cast<int>(slices * groups * parts),
              .strips = static_cast<int>(all_strips),
              .slice_strips = static_cast<int>(slice_strips),
-             .row_strips = divisor(row_strips)};
+             .row_strips = Divisor::of(row_strips)};
   sums_ = launches.allocate(Dtype::kFloat32, {slices, image[1], sums}, {0, 2, 1});
 }
 

@@ -9,8 +9,8 @@
 namespace treadle::depthwise {
 
 using namespace kernels::depthwise;  // NOLINT(google-build-using-namespace): the two sides of one interface.
+using kernels::Divisor;
 using products::Binder;
-using products::divisor;
 
 /// How the windows of a pass lie on its source along one spatial axis.
 OuterAxis axis_of(const Convolution& convolution, int axis);

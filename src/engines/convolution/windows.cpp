@@ -8,7 +8,7 @@
 namespace treadle::convolutions {
 namespace {
 
-using products::divisor;
+using kernels::Divisor;
 
 /// `inner_taps` is the number of the filter's taps on the faster axes.
 WindowAxis window_axis(const Convolution& convolution, int axis, int inner_taps) {
@@ -20,8 +20,8 @@ WindowAxis window_axis(const Convolution& convolution, int axis, int inner_taps)
             stride,
             step,
             inner_taps,
-            divisor(taps),
-            divisor(1),
+            Divisor::of(taps),
+            Divisor::of(1),
             {{taps, 0, first}}};
   }
 
@@ -31,8 +31,8 @@ WindowAxis window_axis(const Convolution& convolution, int axis, int inner_taps)
                     1,
                     -step / (stride / period),
                     period * inner_taps,
-                    divisor(taps),
-                    divisor(stride)};
+                    Divisor::of(taps),
+                    Divisor::of(stride)};
   for (int phase = 0; phase < stride; ++phase) {
     for (int tap = 0; tap < std::min(period, taps); ++tap) {
       const int distance = phase - first - tap * step;
@@ -69,7 +69,7 @@ Windows::Windows(const Convolution& convolution)
   for (int axis = 0; axis < kSpatialAxes; ++axis) {
     WindowAxis& window = params.axes[axis];
     window = axis < spatial_rank_ ? window_axis(convolution, spatial_rank_ - 1 - axis, params.taps)
-                                  : WindowAxis{1, 1, 0, 0, divisor(1), divisor(1), {{1, 0, 0}}};
+                                  : WindowAxis{1, 1, 0, 0, Divisor::of(1), Divisor::of(1), {{1, 0, 0}}};
     params.taps *= window.filter_taps.value;
     positions_[axis] = ceil_div(window.extent, window.phase_count.value);
   }
@@ -96,11 +96,11 @@ bool Windows::choose_box(const std::function<double(const PixelDims&)>& cost_of)
   }
   if (least == INFINITY) return false;
   for (int axis = 0, shift = 0; axis < kPixelAxes; shift += params.boxes[axis++].bits) {
-    params.boxes[axis] = {divisor(ceil_div(positions_[axis], best[axis])), shift,
+    params.boxes[axis] = {Divisor::of(ceil_div(positions_[axis], best[axis])), shift,
                           std::countr_zero(static_cast<uint64_t>(best[axis]))};
   }
   // The two blocks of a cluster must have the same taps.
-  params.phase_boxes = divisor(round_up(boxes_, 2));
+  params.phase_boxes = Divisor::of(round_up(boxes_, 2));
   return true;
 }
 

@@ -24,7 +24,7 @@ void fill(Binder& binder, device::Tokens& member, const std::optional<View>& vie
             .feature_stride = view->strides[2],
             .heads = static_cast<int>(view->dims[1]),
             .features = static_cast<int>(view->dims[2]),
-            .sharers = kernels::Divisor::of(static_cast<int>(state_heads / view->dims[1]))};
+            .sharers = kernels::Divisor::of(state_heads / view->dims[1])};
   binder.point(member.data, view->address(), std::max(alignment, element_alignment(view->dtype)));
 }
 

@@ -45,7 +45,7 @@ KernelCall call_of(const LinearAttention& anchor) {
   fill(binder, params.initial_state, anchor.initial_state, is_aligned ? kVector : 1);
   fill(binder, params.final_state, anchor.final_state, is_aligned ? kVector : 1);
   fill(binder, params.checkpoints, anchor.checkpoints, is_aligned ? kVector : 1);
-  params.checkpoint_interval = kernels::Divisor::of(static_cast<int>(anchor.checkpoint_interval));
+  params.checkpoint_interval = kernels::Divisor::of(anchor.checkpoint_interval);
   fill(binder, params.q, anchor.q, anchor.heads);
   fill(binder, params.k, anchor.k, anchor.heads);
   fill(binder, params.v, anchor.v, anchor.heads);

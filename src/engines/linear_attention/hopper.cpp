@@ -106,7 +106,7 @@ void Chunked::fill_map(Binder& binder, hopper::MappedTokens& member, const View&
   kernels::attention::Tokens strides{};
   attention::fill_map(binder, member.map, strides, as_one_batch(view), {hopper::kSlice, hopper::kChunkTokens});
   member.token_stride = strides.token_stride;
-  member.sharers = kernels::Divisor::of(static_cast<int>(recurrence_.heads / view.dims[1]));
+  member.sharers = kernels::Divisor::of(recurrence_.heads / view.dims[1]);
 }
 
 void Chunked::fill_problem(Binder& binder, hopper::ChunkedProblem& member, int64_t heads_per_block) const {

@@ -91,16 +91,16 @@ int64_t bind_job(Binder& binder, RepackJob& job, const PackedFactor& factor) {
   job.row_pieces = static_cast<int>(job.plane_pieces / (batches * from.extent(0)));
   job.reads_vectors =
       has_aligned_rows(from) && from.extent(1) % piece == 0 && !(from.selection && from.selection->axis == 1);
-  job.strip_rows = divisor(strip_rows);
-  job.row_threads = divisor(row_threads);
-  job.strips = divisor(strips);
-  job.slabs = divisor(slabs);
+  job.strip_rows = Divisor::of(strip_rows);
+  job.row_threads = Divisor::of(row_threads);
+  job.strips = Divisor::of(strips);
+  job.slabs = Divisor::of(slabs);
   job.thread_count = static_cast<int>(batches * slabs * strips * strip_rows * row_threads);
   binder.bind(job.from, from.view, from.selection, job.reads_vectors ? kTmaAlignment : 1);
   if (from.scales) {
     binder.bind(job.scales, from.scales->view, std::nullopt);
-    job.block_extents[0] = divisor(from.scales->block_rows);
-    job.block_extents[1] = divisor(from.scales->block_columns);
+    job.block_extents[0] = Divisor::of(from.scales->block_rows);
+    job.block_extents[1] = Divisor::of(from.scales->block_columns);
   }
   binder.bind(job.to, factor.view.address(), kTmaAlignment);
   return ceil_div(job.thread_count, kRepackThreads);

@@ -66,7 +66,7 @@ void bind_scales(Binder& binder, ScaleParams& params, const Factor& factor) {
   const Factor::Scales& scales = *factor.scales;
   if (factor.selection) binder.bind(params.lines, factor.selection->indices, factor.selection->limit);
   const BatchSteps steps = batch_steps_of(scales.view);
-  params.block_lines = Divisor::of(static_cast<int>(scales.block_rows));
+  params.block_lines = Divisor::of(scales.block_rows);
   std::copy(scales.view.strides.end() - 2, scales.view.strides.end(), params.strides);
   std::ranges::copy(steps.axes, params.batch_axes);
   std::ranges::copy(steps.strides, params.batch_strides);

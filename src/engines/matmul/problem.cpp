@@ -87,11 +87,11 @@ BatchSteps batch_steps_of(const View& view) {
       BatchAxis& inner = steps.axes.back();
       const int64_t extent = inner.extent.value;
       if (inner.inner_entries.value * extent == inner_entries && steps.strides.back() * extent == view.strides[axis]) {
-        inner.extent = divisor(extent * view.dims[axis]);
+        inner.extent = Divisor::of(extent * view.dims[axis]);
         continue;
       }
     }
-    steps.axes.push_back({divisor(inner_entries), divisor(view.dims[axis])});
+    steps.axes.push_back({Divisor::of(inner_entries), Divisor::of(view.dims[axis])});
     steps.strides.push_back(view.strides[axis]);
   }
   return steps;
@@ -129,7 +129,7 @@ void Binder::bind(ResultParams& params, const Problem& problem) {
   const Dims& dims = problem.body.dims;
   int64_t inner_entries = 1;
   for (int axis = rank_of(dims) - 3; axis >= 0; inner_entries *= dims[axis--]) {
-    params.batch_axes[axis] = {divisor(inner_entries), divisor(dims[axis])};
+    params.batch_axes[axis] = {Divisor::of(inner_entries), Divisor::of(dims[axis])};
   }
   params.rows.limit = static_cast<int>(dims.end()[-2]);
   if (problem.result_rows) bind(params.rows, *problem.result_rows, dims.end()[-2]);
@@ -148,11 +148,11 @@ void Binder::bind(ScheduleParams& params, const Problem& problem, const Partitio
             .batches = static_cast<int>(problem.batches()),
             .row_tiles = static_cast<int>(row_tiles),
             .column_tiles = static_cast<int>(column_tiles),
-            .batch_tiles = divisor(row_tiles * column_tiles),
-            .band_rows = divisor(band),
-            .band_tiles = divisor(band * column_tiles),
+            .batch_tiles = Divisor::of(row_tiles * column_tiles),
+            .band_rows = Divisor::of(band),
+            .band_tiles = Divisor::of(band * column_tiles),
             .whole_tiles = static_cast<int>(partition.tiles(problem) - partition.split_tiles),
-            .parts = divisor(partition.parts)};
+            .parts = Divisor::of(partition.parts)};
   if (!problem.groups) return;
   const View& offsets = problem.groups->offsets;
   params.groups = {.stride = offsets.strides[0],

@@ -10,8 +10,6 @@ namespace treadle::products {
 using namespace kernels::matmul;  // NOLINT(google-build-using-namespace): the two sides of one interface.
 using kernels::Divisor;
 
-inline Divisor divisor(int64_t value) { return Divisor::of(static_cast<int>(value)); }
-
 struct Problem {
   Factor a;               ///< Rows by depth.
   std::vector<Factor> b;  ///< Columns by depth, for each product of `a`.

@@ -29,7 +29,7 @@ KernelCall call_of(const Routing& routing, int64_t blocks, bool only_counts) {
                        .slot_count = static_cast<int>(slots),
                        .warp_slots = static_cast<int>(ceil_div(slots, blocks * launch.threads) * 32),
                        .experts = static_cast<int>(routing.experts),
-                       .top = Divisor::of(static_cast<int>(std::max<int64_t>(routing.top, 1))),
+                       .top = Divisor::of(std::max<int64_t>(routing.top, 1)),
                        .only_counts = only_counts};
   Binder binder(launch.arguments, &params);
   const auto bind = [&](auto*& pointer, const View& view) {

@@ -19,7 +19,7 @@ Offer offer(const Step& step, const Target& /*target*/) {
   StackingParams params{.pointer_stride = stacking->pointers.strides[0],
                         .piece_stride = pieces.strides[0],
                         .piece_bytes = pieces.dims[1],
-                        .piece_blocks = divisor(piece_blocks)};
+                        .piece_blocks = Divisor::of(piece_blocks)};
   Binder binder(launch.arguments, &params);
   binder.bind(params.pointers, stacking->pointers.address(), sizeof(int64_t));
   binder.bind(params.pieces, pieces.address(), 16);

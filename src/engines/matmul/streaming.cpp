@@ -85,8 +85,8 @@ KernelCall call_of(const Stream& stream, int tiles) {
   StreamingParams params{.token_count = static_cast<int>(stream.tokens().extent(kLineAxis)),
                          .line_count = static_cast<int>(stream.weights().extent(kLineAxis)),
                          .depth = static_cast<int>(stream.problem.depth()),
-                         .token_tiles = divisor(stream.token_tiles()),
-                         .line_tiles = divisor(stream.line_tiles(tiles))};
+                         .token_tiles = Divisor::of(stream.token_tiles()),
+                         .line_tiles = Divisor::of(stream.line_tiles(tiles))};
   Binder binder(launch.arguments, &params);
   binder.bind(params.tokens, stream.tokens().view, std::nullopt, kPieceBytes);
   for (int product = 0; product < stream.products(); ++product) {
@@ -94,7 +94,7 @@ KernelCall call_of(const Stream& stream, int tiles) {
     binder.bind(params.weights[product], weights.view, std::nullopt, kPieceBytes);
     if (!weights.scales) continue;
     binder.bind(params.scales[product], weights.scales->view, std::nullopt);
-    params.block_depth = divisor(weights.scales->block_columns);
+    params.block_depth = Divisor::of(weights.scales->block_columns);
   }
   binder.bind(params.result, stream.problem);
   launch.arguments.append(params);

@@ -16,7 +16,7 @@ void fill(Binder& binder, gpu::Lists& member, const Attention& attention, const 
   binder.fill(member.indices, lists.indices);
   binder.fill(member.counts, lists.counts);
   binder.fill(member.keys, attention.keys);
-  member.block = kernels::Divisor::of(static_cast<int>(lists.block_size));
+  member.block = kernels::Divisor::of(lists.block_size);
   member.entries = static_cast<int>(lists.entries);
   member.band = attention.band;
 }
