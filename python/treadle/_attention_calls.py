@@ -21,7 +21,7 @@ _DEFAULTS = dict.fromkeys(inspect.signature(masked_attention.forward.allocate).p
 }
 
 
-def on_stream(stream: Any, tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
+def on_stream(stream: Any, tensor: Tensor) -> Any:
     """`stream` is PyTorch's, a CUstream, or None for the current one."""
     if stream is None or not tensor.is_cuda:
         return contextlib.nullcontext()

@@ -80,8 +80,11 @@ def flex_attn_func(
     return_lse: bool = False,
 ) -> Any:
     """Attention over the plan's intervals, with autograd."""
+    q, k, v = mask_plan.inputs(q, k, v)
     output, lse = block_sparse_attention(
-        *mask_plan.inputs(q, k, v),
+        q,
+        k,
+        v,
         block_map=mask_plan.block_map,
         key_intervals=mask_plan.key_intervals,
         scale=softmax_scale,

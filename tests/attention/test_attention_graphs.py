@@ -1,5 +1,7 @@
 """What the attention ops refuse, and what their plans cost."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from attention_graphs import check_backward, check_forward
@@ -132,3 +134,21 @@ def random_problem(rng, backward):
 @pytest.mark.parametrize("check", [check_forward, check_backward])
 def test_random_combinations(device, check, seed):
     check(device, random_problem(np.random.default_rng(seed), check is check_backward))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("check", [check_forward, check_backward])
+def test_random_sparse_combinations(device, check, seed):
+    rng = np.random.default_rng([seed, 1])
+    dense = random_problem(rng, check is check_backward)
+    changes = {
+        "blocks": tuple(int(side) for side in rng.choice([64, 128, 256], 2)) if seed % 4 else None,
+        "map_shape": (rng.choice([1, dense.batch]), rng.choice([1, dense.k_heads, dense.heads])),
+        "mask_mod": rng.random() < 0.5,
+        "bounds": rng.choice([0, 1, 3]),
+        "block_mask": False,
+    }
+    if seed % 3 == 0:
+        changes |= {"hstu": True, "alibi": False, "sink": False, "dropout": dense.dropout and "mask"}
+    check(device, dataclasses.replace(dense, **changes))

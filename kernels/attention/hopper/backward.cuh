@@ -5,6 +5,7 @@
 //   kForKeys, kForValues  whether this launch computes dK with dQ, and dV; the largest heads take a launch for each
 //   QuerySums, kIsOrdered how dQ is added up: see query_sums.cuh
 //   kFinishesQueries      whether it stores dQ itself, through QueryStore, in place of FinishQueries
+//   kHasIdleSteps         whether a listed step may keep the keys of one warpgroup only
 //   kIsLean               whether to spend a few instructions on keeping fewer values in registers
 //   Walk                  QueryWalk or ListedQueryWalk
 //   KeyStore, ValueStore  VectorStore, PairStore or ElementStore

@@ -74,6 +74,8 @@ class BackwardConsumer {
     do {
       if constexpr (kIsCramped)
         step_in_turn(tile, walk);
+      else if (kLooksAhead && Config::kHasIdleSteps && walk.step().is_empty(index_))
+        step_idle(tile, walk);
       else if constexpr (kForKeys)
         step(tile, walk);
       else
@@ -161,6 +163,26 @@ class BackwardConsumer {
       deliver(tile, walk, d_q);
       scores_ = {};
     }
+  }
+
+  /// Only the other warpgroup's keys are kept. This one's dS is zero, but it still has its part of dQ to compute.
+  TREADLE_DEVICE void step_idle(const Tile& tile, const Walk& walk) {
+    store_from_one_address(own_rows(shared_.d_s[d_s_stage_]), Operand{});
+    ptx::fence_proxy_async();
+    shared_.d_s_written.arrive();
+    shared_.q_pipe.release(q_stage_);
+    shared_.d_o_pipe.release(shared_.d_o_pipe.wait());
+    if (walk.is_last()) {
+      shared_.v_pipe.release(v_stage_);
+      scores_ = {};
+    } else {
+      start_scores();
+      wgmma::wait<0>(scores_);
+    }
+    typename Part::Sums d_q;
+    start_queries(d_q);
+    wgmma::wait<0>(d_q);
+    deliver(tile, walk, d_q);
   }
 
   /// One product after another, and dS from the rounded P.

@@ -79,6 +79,7 @@ struct ListedStep {
   }
   TREADLE_HOST_DEVICE int block() const { return bits >> 8; }
   TREADLE_HOST_DEVICE bool is_empty() const { return (bits & 0xFF) == 0; }
+  TREADLE_HOST_DEVICE bool is_empty(int key_half) const { return (bits >> 4 * key_half & 0xF) == 0; }
   TREADLE_HOST_DEVICE bool has_partial() const { return (bits & kPartialBits) != 0; }
 
  private:

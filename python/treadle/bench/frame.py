@@ -139,9 +139,16 @@ def build(api: Any, body: Body, tuned: bool = False) -> Run:
     if not tuned:
         graph.build_plans()
         return runner(graph.execute, graph.get_workspace_size())
-    runs = []
-    for index in range(min(graph.get_execution_plan_count(), TUNED_PLANS)):
+    runs = {}
+    indices = list(range(min(graph.get_execution_plan_count(), TUNED_PLANS)))
+    if api is treadle:  # Not by autotune, whose winner would become the default plan of later runs.
+        others = range(1, graph.get_execution_plan_count())
+        indices = [0, *(index for index in others if "hopper" in graph.get_plan_name_at_index(index))]
+    for index in indices:
         with contextlib.suppress(api.cudnnGraphNotSupportedError, RuntimeError):  # Some plans do not build.
             graph.build_plan_at_index(index)
-            runs.append(runner(graph.execute_plan_at_index, graph.get_workspace_size_plan_at_index(index), index))
-    return min(runs, key=lambda run: device_microseconds(run)[0])
+            runs[index] = runner(graph.execute_plan_at_index, graph.get_workspace_size_plan_at_index(index), index)
+    times = {index: device_microseconds(run)[0] for index, run in runs.items()}
+    for index, microseconds in times.items() if api is treadle else ():
+        print(f"    {microseconds:10.2f} us  {graph.get_plan_name_at_index(index)}")
+    return runs[min(times, key=times.__getitem__)]

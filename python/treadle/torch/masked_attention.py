@@ -177,7 +177,7 @@ def _options(graph: OpGraph) -> tuple[Side, Side, dict[str, Any]]:
     return queries, keys, options | lengths
 
 
-def _declare(graph: OpGraph, *_: Any) -> None:
+def _declare(graph: OpGraph, *operands: Any) -> None:
     queries, _, options = _options(graph)
     if table := graph.named.page_table:
         options |= {"paged_attention_k_table": table, "paged_attention_v_table": table}

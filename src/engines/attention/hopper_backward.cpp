@@ -266,6 +266,7 @@ class BackwardPlan {
     config.constant("kHasDScore", anchor_.d_score.has_value()).constant("kHasSoftmax", anchor_.has_softmax);
     config.constant("kHasIntervals", anchor_.key_intervals.has_value());
     config.type("Walk", lists_ ? "ListedQueryWalk" : "QueryWalk").constant("kIsLean", variant_.is_lean);
+    config.constant("kHasIdleSteps", anchor_.block_map && anchor_.block_map->key_block % kBackwardKeys != 0);
     config.type("StoredProbability", anchor_.rounding.probabilities).type("StoredGradient", anchor_.rounding.gradients);
     config.type("DScore", anchor_.d_score ? anchor_.d_score->view.dtype : Dtype::kFloat32);
     config.type("QuerySums", pass.stages_query_sums ? "StagedQuerySums<Config>" : "DirectQuerySums<Config>");

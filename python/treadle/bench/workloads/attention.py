@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import treadle
 
-from ..frame import Case, Provider, Run, Sizes, build, eager, graphs, optional, randn, workload
+from ..frame import Body, Case, Provider, Run, Sizes, build, eager, graphs, optional, randn, workload
 from ..timing import DEVICE
 
 SOFT_CAP = 50.0
@@ -49,6 +49,11 @@ def band(queries: int, keys: int, window: int = 0) -> Any:
     """Which scores a bottom-right causal mask drops."""
     back = torch.arange(keys - queries, keys, device=DEVICE)[:, None] - torch.arange(keys, device=DEVICE)
     return (back < 0) | (back >= (window or keys))
+
+
+def default_and_tuned(body: Body) -> dict[str, Provider]:
+    """The kernels have more forms than the cost model can rank."""
+    return graphs(body) | {"treadle.tuned": lambda: build(treadle, body, tuned=True)}
 
 
 def first_results(providers: dict[str, Provider]) -> dict[str, Provider]:
@@ -141,7 +146,7 @@ def attention(
 ) -> Case:
     p = Problem(b, h, s, d, hk, dv, causal, window, lengths, feature)
 
-    providers = first_results(graphs(p.forward))
+    providers = first_results(default_and_tuned(p.forward))
     if flash := flash_attention(p):
         providers["fa3"] = eager(flash, p.q, p.k, p.v)
     if flash := flash_attention_2(p):
@@ -211,9 +216,9 @@ def attention_backward(
         output = function(*leaves)
         return lambda: torch.autograd.grad(output, leaves, gradient, retain_graph=True)
 
-    providers = graphs(body)
+    providers = default_and_tuned(body)
     if feature == "softcap":  # The original does not derive the gradient.
-        providers = {"treadle": providers["treadle"]}
+        providers = {name: provider for name, provider in providers.items() if name.startswith("treadle")}
     if flash := flash_attention(p, deterministic):
         providers["fa3"] = lambda: backward_of(flash, inputs, d_o)
     if not deterministic and (older := flash_attention_2(p)):
@@ -241,7 +246,7 @@ def attention_fp8(b: int, h: int, s: int, d: int, hk: int = 0) -> Case:
         return {o: torch.empty_like(q), amax_s: one.clone(), amax_o: one.clone()}
 
     return Case(
-        first_results(graphs(body)),
+        first_results(default_and_tuned(body)),
         reference=lambda: plain(q[0, -1], k[0, -1], v[0, -1], lambda x: x.masked_fill(band(s, s), -torch.inf)),
         tolerance=7e-2,
         flops=2 * b * h * s * (s + 1) * d,
@@ -256,15 +261,26 @@ def attention_fp8(b: int, h: int, s: int, d: int, hk: int = 0) -> Case:
         {"b": 8, "context": 1024},
         {"b": 32, "context": 512, "first": 32768},
         {"b": 4, "context": 4096, "queries": 2048},
+        {"b": 64, "context": 4096, "fp8": True},
+        {"b": 32, "context": 512, "first": 32768, "fp8": True},
     ]
 )
 def attention_paged(
-    b: int, context: int, first: int = 0, queries: int = 1, h: int = 32, hk: int = 8, d: int = 128, page: int = 16
+    b: int,
+    context: int,
+    first: int = 0,
+    queries: int = 1,
+    h: int = 32,
+    hk: int = 8,
+    d: int = 128,
+    page: int = 16,
+    fp8: bool = False,
 ) -> Case:
-    """`first` is the context of the first request, if that differs."""
+    """`first` is the context of the first request, if that differs. With `fp8` the cache is e4m3."""
     lengths = [first or context] + [context] * (b - 1)
     pages = -(-max(lengths) // page)
-    q, k, v = tokens_first(b, h, queries, d), tokens_first(b * pages, hk, page, d), tokens_first(b * pages, hk, page, d)
+    q = tokens_first(b, h, queries, d)
+    k, v = (tokens_first(b * pages, hk, page, d, torch.float8_e4m3fn if fp8 else q.dtype) for _ in "kv")
     table = torch.randperm(b * pages, device=DEVICE).int().view(b, 1, pages, 1)
 
     def body(api: Any, g: Any, bind: Callable[[Any], Any]) -> dict[Any, Any]:
@@ -287,10 +303,10 @@ def attention_paged(
         return plain(q[0, -1], keys, values, lambda x: x.masked_fill(band(queries, lengths[0]), -torch.inf))
 
     return Case(
-        graphs(body),
+        default_and_tuned(body),
         reference,
         tolerance=1e-2,
         flops=2 * h * d * queries * (2 * sum(lengths) - b * (queries - 1)),
-        bytes=4 * sum(lengths) * hk * d + 2 * q.nbytes,
+        bytes=2 * k.itemsize * sum(lengths) * hk * d + 2 * q.nbytes,
         select=lambda result: result[0, -1],
     )

@@ -11,9 +11,9 @@ from torch.nn.attention import flex_attention as flex
 import treadle
 from treadle.torch import block_map_of_intervals
 
-from ..frame import Case, Provider, Run, Sizes, build, randn, workload
+from ..frame import Body, Case, Provider, Run, Sizes, build, randn, workload
 from ..timing import DEVICE
-from .attention import DOCUMENTS, band, first_results, plain, tokens_first
+from .attention import DOCUMENTS, band, default_and_tuned, first_results, plain, tokens_first
 
 Bind = Callable[[Any], Any]
 
@@ -26,6 +26,10 @@ def gradients_of(function: Callable[..., Any], arguments: Sequence[Any], gradien
     leaves = [argument.detach().requires_grad_() for argument in arguments]
     output = function(*leaves)
     return lambda: torch.autograd.grad(output, leaves, gradient, retain_graph=True)
+
+
+def ours(body: Body) -> dict[str, Provider]:
+    return {name: provider for name, provider in default_and_tuned(body).items() if name.startswith("treadle")}
 
 
 def case_of(
@@ -57,11 +61,11 @@ def case_of(
 
     providers: dict[str, Provider]
     if not backward:
-        providers = first_results({"treadle": lambda: build(treadle, forward)})
+        providers = first_results(ours(forward))
         providers |= {name: functools.partial(functools.partial, peer, *inputs) for name, peer in peers.items()}
         return Case(providers, lambda: exact(*map(select, inputs)), 1e-2, 4 * pairs * q.shape[3], select=select)
     build(treadle, forward)()
-    providers = {"treadle": lambda: build(treadle, gradients)}
+    providers = ours(gradients)
     providers |= {name: functools.partial(gradients_of, peer, inputs, d_o) for name, peer in peers.items()}
 
     def reference() -> Any:
