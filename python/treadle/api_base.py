@@ -106,7 +106,7 @@ def _device_of(arguments: Arguments) -> torch.device:
     raise ValueError("none of the arguments is a PyTorch tensor")
 
 
-def on_stream(stream: Any, device: torch.device) -> contextlib.AbstractContextManager[Any]:
+def on_stream(stream: Any, device: torch.device) -> Any:
     """`stream` is PyTorch's, a CUstream, or None for the current one.
 
     Allocate under this too: the allocator keeps memory safe only on the stream that was current when it gave it out.

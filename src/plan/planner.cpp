@@ -187,6 +187,9 @@ void Planner::autotune(const Call& call) {
     if (op.has("PEER_STATS") && op.list_size("PEER_STATS") > 1)
       op.fail(Status::GRAPH_NOT_SUPPORTED,
               "it cannot be autotuned, as its GPUs would wait for calls that the others never make");
+    if (node.op->name == "unstack_pointers")
+      op.fail(Status::GRAPH_NOT_SUPPORTED,
+              "it cannot be autotuned, as each trial would write through addresses whose memory cannot be put back");
   }
   if (is_capturing(context))
     fail(Status::GRAPH_EXECUTION_FAILED, "autotuning waits for its runs, so it cannot be captured; tune first");

@@ -96,7 +96,7 @@ void copy_arguments(CUgraphNodeType type, CUgraphNode from, CUgraphNode to) {
     const CUDA_KERNEL_NODE_PARAMS launch = launch_of(from);
     TREADLE_CUDA(cuGraphKernelNodeSetParams, to, &launch);
   } else if (type == CU_GRAPH_NODE_TYPE_MEMCPY) {
-    CUDA_MEMCPY3D copy{};
+    CUDA_MEMCPY3D copy;
     TREADLE_CUDA(cuGraphMemcpyNodeGetParams, from, &copy);
     TREADLE_CUDA(cuGraphMemcpyNodeSetParams, to, &copy);
   } else if (type == CU_GRAPH_NODE_TYPE_MEMSET) {

@@ -77,6 +77,21 @@ def test_running_statistics_and_other_shared_buffers_are_left_as_they_were(devic
     assert are_unchanged() == [False] * 3
 
 
+@pytest.mark.devices("cpu")
+def test_memory_behind_pointers_is_not_accumulated_into_by_trials(device):
+    total = np.ones(8, np.float32)
+    g = device.graph(io_data_type=np.float32)
+    pointers = g.tensor([1], data_type=np.int64)
+    old = g.stack_pointers(pointers).set_dim([1, 8]).set_stride([8, 1]).set_data_type(np.float32)
+    g.unstack_pointers(g.add(old, old), pointers)
+    g.build(layer.A)
+    workspace = np.empty(g.get_autotune_workspace_size(), np.uint8)
+    with pytest.raises(treadle.cudnnGraphNotSupportedError, match="cannot be autotuned"):
+        g.autotune({pointers: np.array([total.ctypes.data])}, workspace)
+    g.execute({pointers: np.array([total.ctypes.data])}, workspace)
+    assert np.all(total == 2)
+
+
 def test_a_bad_call_is_refused_and_stores_nothing(device, tuning_dir):
     g = planned(device, rivals=RIVALS[:1])
     with pytest.raises(ValueError, match="tensor 'x' is null"):

@@ -1,6 +1,8 @@
 """The short way that an eager call takes must mean what the registered op does."""
 
+import contextlib
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 import treadle.torch as ours
+from treadle.torch import graph_op
 from treadle.torch.graph_op import GraphOp
 
 pytestmark = pytest.mark.devices("cpu", "cuda")
@@ -93,3 +96,26 @@ def test_a_tangent_is_refused_when_compiling_too(make):
     x = make.constant(4)
     with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
         torch.compile(lambda x: torch.func.jvp(lambda y: scaled_sum(y, y, 1.0), (x,), (x,)), backend="eager")(x)
+
+
+@pytest.mark.devices("cuda")
+def test_a_first_call_may_be_captured(make):
+    x = make.constant(3, 77)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        total = scaled_sum(x, x, 3.0)
+    graph.replay()
+    assert torch.equal(total, 4 * x)
+
+
+def test_threads_on_their_own_streams_share_a_cache_that_overflows(make, monkeypatch):
+    monkeypatch.setattr(graph_op, "CACHED_GRAPHS", 2)
+    scaled_sum.graphs.clear()
+
+    def is_right(index):
+        with torch.cuda.stream(torch.cuda.Stream()) if make.device == "cuda" else contextlib.nullcontext():
+            x = make.constant(1 + index % 7, 64)
+            return torch.equal(scaled_sum(x, x, 1.0), 2 * x)
+
+    with ThreadPoolExecutor(4) as threads:
+        assert all(threads.map(is_right, range(100)))
+    assert len(scaled_sum.graphs) == 2

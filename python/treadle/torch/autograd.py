@@ -24,7 +24,7 @@ def recorded(name: str, run: Function, save: Function, backward: Function) -> An
         return output
 
     # Function.apply adds only the handling of torch.func, whose calls never come here.
-    return super(torch.autograd.Function, _function_class(name, forward=forward, backward=backward)).apply  # type: ignore[misc]
+    return super(torch.autograd.Function, _function_class(name, forward=forward, backward=backward)).apply
 
 
 def is_transform_differentiating() -> bool:

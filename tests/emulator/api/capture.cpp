@@ -44,7 +44,7 @@ bool record(CUstream stream, CUgraphNode_st node) {
 }
 
 std::vector<size_t> shuffled(size_t count) {
-  static std::mt19937 generator;
+  static std::mt19937 generator;  // NOLINT(*-random-generator-seed): a failure must repeat.
   std::vector<size_t> order(count);
   std::iota(order.begin(), order.end(), 0);
   std::ranges::shuffle(order, generator);
