@@ -1,14 +1,17 @@
 """Runs a Problem through the graph API and compares it with the reference. All unused memory holds NaN."""
 
 import itertools
+import os
 
 import numpy as np
+import pytest
 from attention_problem import BF16, FP16, FP32, HSTU_SCALE, Data, assert_matches, reference
 
 import treadle
 from harness import strides_of
 
 GAP_TOKENS = 3
+hoppers_plans = pytest.mark.skipif(bool(os.environ.get("TREADLE_ARCH")), reason="these plans are Hopper's")
 
 
 def column(values, dtype=np.int32):

@@ -1,10 +1,9 @@
 """sdpa_backward against float64, on each of its plans."""
 
-import os
 
 import numpy as np
 import pytest
-from attention_graphs import check_backward
+from attention_graphs import check_backward, hoppers_plans
 from attention_problem import BF16, FP16, FP32, Data, Problem
 from attention_score_mods import ARROW, SOFT_CAP, WAVY
 
@@ -20,7 +19,7 @@ def test_bands(device, queries, keys, band):
 
 
 @pytest.mark.parametrize("variant", ["64x128_ordered_lean", pytest.param("128x128_lean", marks=slow)])
-@pytest.mark.skipif(bool(os.environ.get("TREADLE_ARCH")), reason="these are Hopper's")
+@hoppers_plans
 def test_lower_ranked_plans(device, variant):
     check_backward(device, Problem([300, 5], [400, 129], heads=4, k_heads=2, left=150, right=0), variant)
 
@@ -31,6 +30,7 @@ def test_lower_ranked_plans(device, variant):
 )
 @pytest.mark.parametrize("band", [{}, {"right": 0, "bottom_right": True}, {"left": 128, "right": 0}], ids=str)
 @pytest.mark.parametrize("ragged", [False, True])
+@hoppers_plans
 def test_the_last_keys_finish_the_gradient_of_the_queries(device, ragged, band, size, variant):
     lengths = {"queries": [400, 0, 300, 70], "keys": [400, 9, 100, 0], "heads": 4, "k_heads": 2, "ragged": ragged}
     check_backward(

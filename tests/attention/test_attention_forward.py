@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from attention_graphs import check_forward
+from attention_graphs import check_forward, hoppers_plans
 from attention_problem import BF16, E4M3, E5M2, FP16, FP32, Data, Problem
 from attention_score_mods import ARROW, SOFT_CAP, times
 
@@ -176,6 +176,7 @@ def test_mixed_types(device, types):
         pytest.param({"queries": 130, "keys": 300, "size": 256, "blocks": (64, 64)}, marks=slow),
     ],
 )
+@hoppers_plans
 def test_an_fp8_cache_is_widened_in_the_kernel(device, options):
     common = {"heads": 8, "k_heads": 2, "kv_dtype": E4M3, "right": 0, "bottom_right": True}
     check_forward(device, Problem(**common | options), "widening")
@@ -190,6 +191,7 @@ def test_an_fp8_cache_is_widened_in_the_kernel(device, options):
         pytest.param("192x", {}, marks=slow),
     ],
 )
+@hoppers_plans
 def test_lower_ranked_plans(device, variant, options):
     common = {"queries": [300, 5], "keys": [400, 129], "heads": 4, "k_heads": 2, "right": 0, "bottom_right": True}
     check_forward(device, Problem(**common | options), variant)

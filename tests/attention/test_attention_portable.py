@@ -39,6 +39,13 @@ def test_paged_decode_is_split(device):
     check_forward(device, Problem(**lengths, heads=8, k_heads=2, page=48, sink=True), "split")
 
 
+@slow
+@pytest.mark.parametrize("check", [check_forward, check_backward])
+@pytest.mark.parametrize("options", [{"blocks": (64, 64), "mask_mod": True}, {"bounds": 3, "hstu": True, "bias": "qk"}])
+def test_sparse_and_hstu(device, check, options):
+    check(device, Problem(**LENGTHS, k_heads=1, size=128, **options), "portable")
+
+
 def test_options_together_in_a_fixed_order(device):
     options = {"score_mod": SOFT_CAP, "bias": "hqk", "dropout": 0.25, "sink": True, "deterministic": True}
     problem = Problem([140, 33], [264, 70], heads=4, k_heads=2, left=100, right=60, dtype=FP16, **options)
