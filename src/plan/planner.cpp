@@ -153,10 +153,9 @@ void Planner::warm_up(Context context) {
 
 int64_t Planner::workspace_bytes(const Call& call) {
   if (call.overrides.empty()) return plan(call.plan).workspace_bytes();
-  const int64_t bytes = reshaped_.get(plan(call.plan), filters(), call.overrides)->workspace_bytes();
-  for (int64_t known = 0; known < bytes && !largest_reported_workspace_.compare_exchange_weak(known, bytes);) {
-  }
-  return bytes;
+  const auto reshaped = reshaped_.get(plan(call.plan), filters(), call.overrides);
+  reshaped->is_workspace_reported = true;
+  return reshaped->plan->workspace_bytes();
 }
 
 void Planner::execute(const Call& call) {
@@ -164,18 +163,19 @@ void Planner::execute(const Call& call) {
   const Context context{device_for(call.context), call.context.stream};
   if (call.overrides.empty()) return model.execute(context, call.buffers);
 
-  const auto reshaped = reshaped_.get(model, filters(), call.overrides);
+  const auto found = reshaped_.get(model, filters(), call.overrides);
+  const Plan& reshaped = *found->plan;
   const size_t slots = call.buffers.slots.size();
   const int64_t given = call.buffers.bytes != nullptr && call.buffers.bytes[slots] >= 0
                             ? call.buffers.bytes[slots]
-                            : std::max<int64_t>(model.workspace_bytes(), largest_reported_workspace_);
-  if (reshaped->workspace_bytes() <= given) return reshaped->execute(context, call.buffers);
+                            : (found->is_workspace_reported ? reshaped : model).workspace_bytes();
+  if (reshaped.workspace_bytes() <= given) return reshaped.execute(context, call.buffers);
 
   // Programs bring the built shape's workspace, since the original's seldom grows with the shape.
-  const StreamMemory workspace(context, reshaped->workspace_bytes());
+  const StreamMemory workspace(context, reshaped.workspace_bytes());
   std::vector<int64_t> bytes(slots + 1, -1);
   if (call.buffers.bytes != nullptr) std::copy_n(call.buffers.bytes, slots, bytes.begin());
-  reshaped->execute(context, {call.buffers.slots, workspace.address(), bytes.data()});
+  reshaped.execute(context, {call.buffers.slots, workspace.address(), bytes.data()});
 }
 
 void Planner::autotune(const Call& call) {

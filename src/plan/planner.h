@@ -77,7 +77,6 @@ class Planner {
   std::atomic<const Plan*> selected_ = nullptr, tuned_ = nullptr;
 
   ReshapedPlans reshaped_;
-  std::atomic<int64_t> largest_reported_workspace_ = 0;
 };
 
 }  // namespace treadle

@@ -54,14 +54,14 @@ std::shared_ptr<const Plan> plan_like(const Plan& model, Filters filters, const 
 
 }  // namespace
 
-std::shared_ptr<const Plan> ReshapedPlans::get(const Plan& model, const Filters& filters,
-                                               std::vector<ShapeOverride> overrides) {
+std::shared_ptr<ReshapedPlans::Reshaped> ReshapedPlans::get(const Plan& model, const Filters& filters,
+                                                            std::vector<ShapeOverride> overrides) {
   Key key{&model, std::move(overrides)};
   const std::scoped_lock lock(mutex_);
   if (const auto known = index_.find(key); known != index_.end()) {
     recency_.splice(recency_.begin(), recency_, known->second);
   } else {
-    recency_.emplace_front(key, plan_like(model, filters, key.second));
+    recency_.emplace_front(key, std::make_shared<Reshaped>(plan_like(model, filters, key.second)));
     index_.emplace(std::move(key), recency_.begin());
   }
   if (recency_.size() > kRememberedShapes) {

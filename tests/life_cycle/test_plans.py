@@ -185,6 +185,7 @@ def test_a_larger_shape_runs_with_or_without_a_workspace_of_its_size(device, rng
     g, x = square_twice(8), rng.integers(-2, 3, (40, 40)).astype(np.float32)
     overrides = device.handle, [1, 2], [[1, 40, 40]] * 2, [[1600, 40, 1]] * 2
     y, source, result = np.zeros_like(x), layer.upload(device.handle, x), layer.upload(device.handle, x)
+    assert g.get_workspace_size(device.handle, [1, 2], [[1, 50, 50]] * 2, [[2500, 50, 1]] * 2) > g.get_workspace_size()
     for query in ((), overrides):
         size = g.get_workspace_size(*query)
         guarded = np.full(size + 2**16, 7, np.uint8)
