@@ -252,7 +252,7 @@ def latent_attention(g):
 def indexer(g, is_backward):
     inputs = g.tensor([1, 64, 8192, 128]), g.tensor([1, 1, 8192, 128]), g.tensor([1, 64, 8192, 1])
     if not is_backward:
-        return g.top_k(g.indexer_scores(*inputs, causal_ratio=1), 2048)
+        return g.indexer_top_k(*inputs, 2048, causal_ratio=1)
     d_scores, indices = (g.tensor([1, 1, 8192, 2048], data_type=each) for each in (types.FLOAT, types.INT32))
     return g.indexer_scores_backward(*inputs, d_scores, indices)
 

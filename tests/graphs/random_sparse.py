@@ -77,6 +77,18 @@ def key_scores(r, op):
     add(r, op, inputs, reference, lambda *x, **compute: getattr(r.graph, op)(*x, attn_scale=scale, **compute))
 
 
+@grows("indexer_top_k")
+def indexer_top_k(r, op):
+    """Every key is chosen, so that rounding cannot change the choice."""
+    q, k, scale = queries_and_keys(r)
+
+    def build(*x, **compute):
+        options = {"generate_values": True, "queries_per_pass": -(-q.shape[2] // 2), **compute}
+        return r.graph.indexer_top_k(*x, k.shape[2], attn_scale=scale, **options)[1]
+
+    add(r, op, [q, k, r.fresh((*q.shape[:3], 1), F32)], lambda *x: [ref.indexer(*x, scale)], build)
+
+
 @grows("native_sparse_attention", "native_sparse_attention_backward")
 def native_sparse_attention(r, op):
     """Only forced blocks are chosen, so that rounding cannot change the choice."""

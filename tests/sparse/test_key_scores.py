@@ -1,9 +1,11 @@
-"""indexer_scores with its gradients, and key_importance."""
+"""indexer_scores with its gradients, indexer_top_k and key_importance."""
 
 import numpy as np
 import pytest
 import sparse_references as ref
 from sparse_batches import BF16, F16, F32, Batch, assert_close, draw, hostile_lists, tokens_outside
+
+import treadle
 
 SCALE = 0.125
 slow = pytest.mark.slow
@@ -65,6 +67,46 @@ def test_scores(device, rng, op, lengths, layout, heads, key_heads, features, en
     assert dtype == F32 or not device.is_gpu or "hopper_key_scores" in next(iter(plans))
     for plan, result in plans.items():
         assert_close(result, problem.batch.join_queries(exact), F32, plan)
+
+
+@pytest.mark.parametrize(
+    "lengths, layout, ratio, queries_per_pass",
+    [
+        pytest.param([(37, 9), (0, 5), (21, 300)], "packed", 4, 16, id="packed"),
+        pytest.param([(9, 70), (9, 4)], "padded", 1, 4, id="padded", marks=slow),
+        pytest.param([(2, 70), (2, 7)], "paged", 0, 1, id="paged", marks=slow),
+        pytest.param([(9, 70)], "dense", 1, None, id="one_pass", marks=slow),
+    ],
+)
+def test_indexer_top_k(device, rng, lengths, layout, ratio, queries_per_pass):
+    problem, g = Problem(rng, lengths, layout, 6, 2, 64, None, ratio, BF16), device.graph()
+    problem.terms = [quarters(rng, terms.shape) for terms in problem.terms]  # Then no rounding decides a choice.
+    exact = [ref.at_entries(ref.indexer(q, k, w, SCALE), names, -np.inf) for q, k, w, names in problem.sequences()]
+    exact = problem.batch.join_queries(exact)
+    inputs, options = problem.declare(g)
+    del options["indices"]
+    indices, values = g.run(
+        *g.indexer_top_k(*inputs, 11, generate_values=True, queries_per_pass=queries_per_pass, **options)
+    )
+    np.testing.assert_array_equal(indices, ref.top_k(exact, 11))
+    np.testing.assert_array_equal(values, np.where(indices < 0, -np.inf, np.take_along_axis(exact, indices, 3)))
+
+
+@pytest.mark.parametrize("op", ["indexer_top_k", "native_sparse_attention"])
+def test_the_workspace_for_choosing_grows_in_proportion_to_the_tokens(op):
+    def workspace(tokens):
+        types = treadle.data_type
+        g = treadle.pygraph(op, types.BFLOAT16, types.FLOAT, types.FLOAT, handle=treadle.create_handle("cpu"))
+        q, k = g.tensor([1, 16, tokens, 128]), g.tensor([1, 1, tokens, 128])
+        if op == "indexer_top_k":
+            result, _ = g.indexer_top_k(q, k, g.tensor([1, 16, tokens, 1]), 16, causal_ratio=1)
+        else:
+            result, *_ = g.native_sparse_attention(q, k, k, g.tensor([1, 16, tokens, 3]), compress_stride=4)
+        result.set_output(True)
+        g.build([treadle.heur_mode.A])
+        return g.get_workspace_size()
+
+    assert workspace(1 << 17) <= 2.1 * workspace(1 << 16)
 
 
 @pytest.mark.parametrize(FIELDS, CASES)

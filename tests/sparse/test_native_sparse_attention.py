@@ -24,15 +24,17 @@ def check_choice(indices, scores):
         assert np.delete(row, chosen).max(initial=-np.inf) <= row[chosen].min(initial=np.inf) + 1e-4
 
 
-def case(name, lengths, layout, sizes, given=(), dtype=BF16):
-    return pytest.param(lengths, layout, sizes, given, dtype, id=name)
+def case(name, lengths, layout, sizes, given=(), dtype=BF16, per_pass=None):
+    return pytest.param(lengths, layout, sizes, given, dtype, per_pass, id=name)
 
 
 @pytest.mark.parametrize(
-    "lengths, layout, sizes, given, dtype",
+    "lengths, layout, sizes, given, dtype, per_pass",
     [
         case("dense", [(70, 70)] * 2, "dense", (8, 12, 8, 8)),
         case("packed", [(67, 67), (3, 3), (0, 0), (20, 75), (9, 4)], "packed", (8, 12, 4, 8)),
+        case("dense_passes", [(70, 70)] * 2, "dense", (8, 12, 8, 8), per_pass=23),
+        case("packed_passes", [(67, 67), (3, 3), (0, 0), (20, 75), (9, 4)], "packed", (8, 12, 4, 8), per_pass=32),
         case("own_keys", [(67, 67), (5, 5), (50, 50)], "packed", (8, 12, 2, 6), OWN_KEYS),
         case("cache", [(2, 90), (2, 33), (2, 1)], "padded", (8, 12, 4, 16), OWN_KEYS[:2]),
         case("no_window", [(50, 50)], "dense", (6, 0, 3, 3), OWN_KEYS[2:], F32),
@@ -41,7 +43,7 @@ def case(name, lengths, layout, sizes, given=(), dtype=BF16):
         case("too_short_to_compress", [(5, 5)], "dense", (8, 3, 8, 8)),
     ],
 )
-def test_forward_and_backward(device, rng, slow, lengths, layout, sizes, given, dtype):
+def test_forward_and_backward(device, rng, slow, lengths, layout, sizes, given, dtype, per_pass):
     if device.is_gpu and not slow:
         pytest.skip("its twenty kernels are slow to emulate")
     batch = Batch(lengths, layout)
@@ -64,7 +66,9 @@ def test_forward_and_backward(device, rng, slow, lengths, layout, sizes, given, 
     inputs = {name: g.input(tokens_outside(join(name, [x[name] for x in sequences]), dtype)) for name in sequences[0]}
     d_o = inputs.pop("d_o")
     options = inputs | sizes | batch.options(g) | {"block_count": BLOCKS, "attn_scale": SCALE}
-    o, indices, branch_o, branch_stats = g.native_sparse_attention(**options, is_training=True)
+    o, indices, branch_o, branch_stats = g.native_sparse_attention(
+        **options, is_training=True, queries_per_pass=per_pass
+    )
     gradients = g.native_sparse_attention_backward(
         dO=d_o, block_indices=indices, branch_o=branch_o, branch_stats=branch_stats, **options
     )

@@ -281,6 +281,62 @@ class Key_importance_attributes : public Attributes<Key_importance_attributes> {
   }
 };
 
+class Indexer_top_k_attributes : public Attributes<Indexer_top_k_attributes> {
+ public:
+  Indexer_top_k_attributes& set_k(int64_t k) {
+    node_.set_integer("k", k);
+    return *this;
+  }
+  Indexer_top_k_attributes& set_counts(const TensorPtr& counts) {
+    node_.set_input("COUNTS", counts);
+    return *this;
+  }
+  Indexer_top_k_attributes& set_causal_ratio(int64_t causal_ratio) {
+    node_.set_integer("causal_ratio", causal_ratio);
+    return *this;
+  }
+  Indexer_top_k_attributes& set_page_table(const TensorPtr& page_table) {
+    node_.set_input("PAGE_TABLE", page_table);
+    return *this;
+  }
+  Indexer_top_k_attributes& set_generate_values(bool generate_values) {
+    node_.set_integer("generate_values", generate_values);
+    return *this;
+  }
+  Indexer_top_k_attributes& set_queries_per_pass(int64_t queries_per_pass) {
+    node_.set_integer("queries_per_pass", queries_per_pass);
+    return *this;
+  }
+  Indexer_top_k_attributes& set_attn_scale(const TensorPtr& attn_scale) {
+    node_.set_input("ATTN_SCALE", attn_scale);
+    return *this;
+  }
+  Indexer_top_k_attributes& set_attn_scale(float attn_scale) {
+    node_.set_input("ATTN_SCALE", attn_scale);
+    return *this;
+  }
+  Indexer_top_k_attributes& set_seq_len_kv(const TensorPtr& seq_len_kv) {
+    node_.set_input("SEQ_LEN_KV", seq_len_kv);
+    return *this;
+  }
+  Indexer_top_k_attributes& set_cu_seq_len_q(const TensorPtr& cu_seq_len_q) {
+    node_.set_input("CU_SEQ_LEN_Q", cu_seq_len_q);
+    return *this;
+  }
+  Indexer_top_k_attributes& set_cu_seq_len_kv(const TensorPtr& cu_seq_len_kv) {
+    node_.set_input("CU_SEQ_LEN_KV", cu_seq_len_kv);
+    return *this;
+  }
+  Indexer_top_k_attributes& set_max_seq_len_q(int64_t max_seq_len_q) {
+    node_.set_integer("max_seq_len_q", max_seq_len_q);
+    return *this;
+  }
+  Indexer_top_k_attributes& set_max_seq_len_kv(int64_t max_seq_len_kv) {
+    node_.set_integer("max_seq_len_kv", max_seq_len_kv);
+    return *this;
+  }
+};
+
 class Native_sparse_attention_attributes : public Attributes<Native_sparse_attention_attributes> {
  public:
   Native_sparse_attention_attributes& set_block_size(int64_t block_size) {
@@ -329,6 +385,10 @@ class Native_sparse_attention_attributes : public Attributes<Native_sparse_atten
   }
   Native_sparse_attention_attributes& set_is_training(bool is_training) {
     node_.set_integer("is_training", is_training);
+    return *this;
+  }
+  Native_sparse_attention_attributes& set_queries_per_pass(int64_t queries_per_pass) {
+    node_.set_integer("queries_per_pass", queries_per_pass);
     return *this;
   }
   Native_sparse_attention_attributes& set_attn_scale(const TensorPtr& attn_scale) {
@@ -501,6 +561,16 @@ class SparseOperations {
     attributes.record().set_input("K", k);
     attributes.record().set_input("Stats", stats);
     return static_cast<Self*>(this)->add_node("key_importance", attributes.record(), {{"SCORES", 0}})[0];
+  }
+
+  /// top_k of indexer_scores, with INDICES [B, Hk, Sq, k]. It stores the scores of only queries_per_pass tokens at a
+  /// time: by default, as many as fit in the size of Q or in 256 MB. Returns INDICES, VALUES.
+  std::array<TensorPtr, 2> indexer_top_k(const TensorPtr& q, const TensorPtr& k, const TensorPtr& weights,
+                                         Indexer_top_k_attributes attributes) {
+    attributes.record().set_input("Q", q);
+    attributes.record().set_input("K", k);
+    attributes.record().set_input("WEIGHTS", weights);
+    return static_cast<Self*>(this)->add_node("indexer_top_k", attributes.record(), {{"INDICES", 0}, {"VALUES", 1}});
   }
 
   /// Causal attention in three branches, weighted by GATES [B, H, Sq, 3]: over compressed keys, over the block_count

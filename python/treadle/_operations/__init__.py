@@ -139,6 +139,7 @@ class Operations(GraphBase):
     indexer_scores = _sparse.indexer_scores
     indexer_scores_backward = _sparse.indexer_scores_backward
     key_importance = _sparse.key_importance
+    indexer_top_k = _sparse.indexer_top_k
     native_sparse_attention = _sparse.native_sparse_attention
     native_sparse_attention_backward = _sparse.native_sparse_attention_backward
     stack_pointers = _stack_pointers.stack_pointers

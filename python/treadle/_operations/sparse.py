@@ -251,6 +251,50 @@ def key_importance(
     return self._add_node(node, [("SCORES", 0)])[0]
 
 
+def indexer_top_k(
+    self: core.GraphBase,
+    q: tensor,
+    k: tensor,
+    weights: tensor,
+    top_k: int,
+    counts: tensor | None = None,
+    causal_ratio: int = 0,
+    page_table: tensor | None = None,
+    generate_values: bool = False,
+    queries_per_pass: int | None = None,
+    attn_scale: tensor | float | None = None,
+    seq_len_kv: tensor | None = None,
+    cu_seq_len_q: tensor | None = None,
+    cu_seq_len_kv: tensor | None = None,
+    max_seq_len_q: int | None = None,
+    max_seq_len_kv: int | None = None,
+    compute_data_type: core.data_type = core.data_type.FLOAT,
+    name: str = "",
+) -> list[tensor]:
+    """top_k of indexer_scores, with INDICES [B, Hk, Sq, k]. It stores the scores of only queries_per_pass tokens at a
+    time: by default, as many as fit in the size of Q or in 256 MB.
+
+    Returns INDICES, VALUES (or None).
+    """
+    node = core.Node("indexer_top_k", name, compute_data_type)
+    node.tensor("Q", q)
+    node.tensor("K", k)
+    node.tensor("WEIGHTS", weights)
+    node.integer("k", top_k)
+    node.tensor("COUNTS", counts)
+    node.integer("causal_ratio", causal_ratio)
+    node.tensor("PAGE_TABLE", page_table)
+    node.flag("generate_values", generate_values)
+    node.integer("queries_per_pass", queries_per_pass)
+    node.tensor_or_number("ATTN_SCALE", attn_scale)
+    node.tensor("SEQ_LEN_KV", seq_len_kv)
+    node.tensor("CU_SEQ_LEN_Q", cu_seq_len_q)
+    node.tensor("CU_SEQ_LEN_KV", cu_seq_len_kv)
+    node.integer("max_seq_len_q", max_seq_len_q)
+    node.integer("max_seq_len_kv", max_seq_len_kv)
+    return self._add_node(node, [("INDICES", 0), ("VALUES", 1)])
+
+
 def native_sparse_attention(
     self: core.GraphBase,
     q: tensor,
@@ -269,6 +313,7 @@ def native_sparse_attention(
     initial_blocks: int = 1,
     local_blocks: int = 2,
     is_training: bool = False,
+    queries_per_pass: int | None = None,
     attn_scale: tensor | float | None = None,
     seq_len_kv: tensor | None = None,
     cu_seq_len_q: tensor | None = None,
@@ -301,6 +346,7 @@ def native_sparse_attention(
     node.integer("initial_blocks", initial_blocks)
     node.integer("local_blocks", local_blocks)
     node.flag("is_training", is_training)
+    node.integer("queries_per_pass", queries_per_pass)
     node.tensor_or_number("ATTN_SCALE", attn_scale)
     node.tensor("SEQ_LEN_KV", seq_len_kv)
     node.tensor("CU_SEQ_LEN_Q", cu_seq_len_q)

@@ -14,6 +14,7 @@ from .rotary import rope
 from .sparse import (
     deepseek_sparse_attention,
     indexer_scores,
+    indexer_top_k,
     key_importance,
     latent_attention,
     native_sparse_attention,
@@ -39,6 +40,7 @@ __all__ = [
     "grouped_mm",
     "hstu_attention",
     "indexer_scores",
+    "indexer_top_k",
     "key_importance",
     "kimi_delta_attention",
     "latent_attention",

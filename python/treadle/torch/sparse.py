@@ -99,6 +99,24 @@ def indexer_scores(
     return scores
 
 
+def indexer_top_k(
+    query: Tensor,
+    key: Tensor,
+    weights: Tensor,
+    k: int,
+    *,
+    counts: Tensor | None = None,
+    causal_ratio: int = 0,
+    scale: float | None = None,
+    page_table: Tensor | None = None,
+    **sequences: Any,
+) -> Tensor:
+    """top_k of indexer_scores, which never holds the scores of all queries at once."""
+    tensors = (*autocast(query.detach(), key.detach()), weights.detach(), counts, page_table)
+    indices: Tensor = ops.indexer_top_k(*tensors, *_sequences(**sequences), k, causal_ratio, scale)
+    return indices
+
+
 def key_importance(
     query: Tensor,
     key: Tensor,
@@ -137,8 +155,7 @@ def deepseek_sparse_attention(
     attention that they got, [batch, 1, queries]. That is the only way by which the indexer's inputs get a gradient.
     """
     indexer = (index_query, index_key, index_weights)
-    with torch.no_grad():
-        indices = top_k(indexer_scores(*indexer, causal_ratio=1, **sequences), k)
+    indices = indexer_top_k(*indexer, k, causal_ratio=1, **sequences)
     output, lse = sparse_attention(
         query,
         latent,

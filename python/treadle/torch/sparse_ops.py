@@ -139,6 +139,30 @@ def _scores(graph: OpGraph, op: Any, *more: Any) -> Any:
     return op(given.query, given.key, graph.view(given.row_terms, _per_row), *more, **options)
 
 
+def _allocate_choice(
+    query: Tensor,
+    key: Tensor,
+    weights: Tensor,
+    counts: Tensor | None,
+    page_table: Tensor | None,
+    seq_len_kv: Tensor | None,
+    cu_seq_len_q: Tensor | None,
+    cu_seq_len_kv: Tensor | None,
+    max_seq_len_q: int | None,
+    max_seq_len_kv: int | None,
+    k: int,
+    causal_ratio: int,
+    scale: float | None,
+) -> Tensor:
+    _require_heads(query=query, key=key)
+    return query.new_empty(len(query), key.shape[1], query.shape[2], k, dtype=torch.int32)
+
+
+def _declare_choice(graph: OpGraph, query: Any, key: Any, weights: Any, *_: Any) -> list[treadle.tensor]:
+    options = _options(graph, "counts", "page_table", "causal_ratio")
+    return graph.indexer_top_k(query, key, graph.view(weights, _per_row), graph.named.k, **options)[:1]
+
+
 def _declare_indexer_gradients(graph: OpGraph, wanted: dict[str, Tensor]) -> None:
     _refuse_pages(graph)
     found = _scores(graph, graph.indexer_scores_backward, graph.named.gradient)
@@ -236,6 +260,7 @@ def _declare_latent(graph: OpGraph, query: Any, cache: Any, seq_len_kv: Any, tab
 top_k = GraphOp("top_k", _allocate_top_k, _declare_top_k)
 attention = GraphOp("sparse_attention", _allocate_attention, _declare_attention)
 indexer = GraphOp("indexer_scores", _allocate_scores, lambda graph, *_: [_scores(graph, graph.indexer_scores)])
+indexer_top_k = GraphOp("indexer_top_k", _allocate_choice, _declare_choice)
 importance = GraphOp("key_importance", _allocate_scores, lambda graph, *_: [_scores(graph, graph.key_importance)])
 native = GraphOp("native_sparse_attention", _allocate_native, _declare_native)
 latent = GraphOp("latent_attention", _allocate_latent, _declare_latent)

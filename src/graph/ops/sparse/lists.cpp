@@ -36,6 +36,14 @@ KeyLists lists_of(const Batch& batch, int64_t key_heads, Value indices, Value co
           block_size};
 }
 
+void infer_chosen(Inference& op, Dims dims, DataType value_type) {
+  dims.back() = bounded(op, "k", 0, 0);
+  for (const char* port : {"INDICES", "VALUES"}) op.require_dims(port, dims);
+  op.default_type("INDICES", DataType::INT32);
+  op.require_type("INDICES", {DataType::INT32, DataType::INT64});
+  op.default_type("VALUES", value_type);
+}
+
 Chosen top_k(Value values, int64_t k, Value counts, bool wants_values) {
   Builder& builder = *values.builder;
   Dims dims = values.dims();
@@ -68,11 +76,7 @@ void infer_top_k(Inference& op) {
   dims.back() = 1;
   op.require_type("COUNTS", {DataType::INT32, DataType::INT64});
   op.require_broadcasts_to("COUNTS", dims);
-  dims.back() = bounded(op, "k", 0, 0);
-  for (const char* port : {"INDICES", "VALUES"}) op.require_dims(port, dims);
-  op.default_type("INDICES", DataType::INT32);
-  op.require_type("INDICES", {DataType::INT32, DataType::INT64});
-  op.default_type("VALUES", op.tensor("X").data_type);
+  infer_chosen(op, dims, op.tensor("X").data_type);
 }
 
 void decompose_top_k(Lowering& op) {

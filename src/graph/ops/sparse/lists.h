@@ -31,6 +31,9 @@ struct Chosen {
   Value indices, values;
 };
 
+/// Of the outputs of top_k, where `dims` has any extent on the last axis.
+void infer_chosen(Inference& op, Dims dims, DataType value_type);
+
 /// As the op top_k. `counts` may be absent.
 Chosen top_k(Value values, int64_t k, Value counts, bool wants_values = false);
 

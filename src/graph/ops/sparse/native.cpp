@@ -3,7 +3,7 @@
 #include <array>
 
 #include "graph/ops/sparse/compression.h"
-#include "graph/ops/sparse/lists.h"
+#include "graph/ops/sparse/passes.h"
 
 namespace treadle {
 namespace sparse {
@@ -119,27 +119,26 @@ class Layer : public Sizes {
     return lists_of(batch, op_.dims("K")[kHeadAxis], indices, blocks_reached(positions), block_size);
   }
 
-  Value choose_blocks(const TokenTensor& stats, Value positions) const {
-    const auto anchor = std::make_shared<ListedScores>();
-    describe(kCompressed, anchor->attention);
-    anchor->attention.v = anchor->attention.k;
-    anchor->lists = lists_of({batch.queries, keys_of(kCompressed)}, anchor->attention.k.heads(), {},
-                             compression.count_within(positions + 1));
-    anchor->row_terms = stats;
-    const View scores = temporary(builder_, Dtype::kFloat32, list_dims(op_, anchor->lists.entries));
-    anchor->scores = batch.queries.of(scores);
-    builder_.run(anchor);
+  Value choose_blocks(const View& stats, Value positions) const {
+    const Batch compressed{batch.queries, keys_of(kCompressed)};
+    const Value counts = builder_.load(builder_.stored(compression.count_within(positions + 1)));
+    const Value reached = builder_.load(builder_.stored(blocks_reached(positions)));
+    const auto choose = [&](const Pass& pass) {
+      const Value scores =
+          pass.scores(compressed.keys, sources_[kCompressed][0], Weighting::kSoftmax, builder_.load(stats), counts);
+      return best_blocks(compression.to_blocks(scores, block_size), pass.part_of(reached));
+    };
+    return choose_in_passes(op_, compressed, choose).indices;
+  }
 
-    const Value importance = compression.to_blocks(builder_.load(scores), block_size);
+  Chosen best_blocks(Value importance, Value reached) const {
     const Value block = builder_.coordinate(importance.dims(), kFeatureAxis);
-    const Value reached = blocks_reached(positions);
     const Value is_forced = block < number(bounded(op_, "initial_blocks", 1, 0)) ||
                             block >= reached - number(bounded(op_, "local_blocks", 2, 0));
     // Among forced blocks the nearest rank highest, in case there is no room for all. No importance comes near this.
     constexpr double kForced = 0x1p64;
     const Value ranked = select(is_forced, (cast(block, Dtype::kFloat32) + 1) * kForced, importance);
-    return top_k(builder_.load(builder_.stored(ranked, row_major_strides(ranked.dims()))), block_count, reached)
-        .indices;
+    return top_k(builder_.load(builder_.stored(ranked, row_major_strides(ranked.dims()))), block_count, reached);
   }
 
   const Batch batch;
@@ -159,6 +158,7 @@ bool is_training(const NodeReader& op) { return op.flag("is_training"); }
 void infer_forward(Inference& op) {
   infer_inputs(op);
   for (const char* name : {"initial_blocks", "local_blocks"}) bounded(op, name, 0, 0);
+  bounded(op, "queries_per_pass", 1);
   op.shape_like("O", "Q", sdpa::row_dims(op, op.dims("V").back()));
   op.require_dims("BLOCK_INDICES", list_dims(op, Sizes(op).block_count));
   op.default_type("BLOCK_INDICES", DataType::INT32);
@@ -188,7 +188,7 @@ void decompose_forward(Lowering& op) {
   builder.run(compressed);
 
   const Value positions = layer.positions();
-  const Value indices = layer.choose_blocks(layer.batch.queries.of(of_branch(stats, kCompressed)), positions);
+  const Value indices = layer.choose_blocks(of_branch(stats, kCompressed), positions);
   const auto selected = std::make_shared<ListedForward>();
   describe(kSelected, selected->attention);
   selected->lists = layer.selected(indices, positions);
@@ -325,8 +325,10 @@ std::vector<std::string_view> setters(const std::vector<std::string_view>& own) 
 constexpr std::string_view kOptions =
     "block_size=64, block_count=16, window_size=512, compress_stride=None, compress_size=None, k_compressed=None, "
     "v_compressed=None, k_window=None, v_window=None";
-const std::string kForwardPython = with_batch_parameters(format(
-    "native_sparse_attention(q, k, v, gates, {}, initial_blocks=1, local_blocks=2, is_training=False", kOptions));
+const std::string kForwardPython = with_batch_parameters(
+    format("native_sparse_attention(q, k, v, gates, {}, initial_blocks=1, local_blocks=2, is_training=False, "
+           "queries_per_pass=None",
+           kOptions));
 const std::string kBackwardPython = with_batch_parameters(
     format("native_sparse_attention_backward(q, k, v, gates, dO, block_indices, branch_o, branch_stats, {}", kOptions));
 
@@ -340,15 +342,16 @@ extern const OpDef kNativeSparseAttention{
         "block_count blocks that those find the most important, and over a window. Compressed keys and values that are "
         "not given are means. BRANCH_O and BRANCH_STATS are for the backward pass. See docs/listed_attention.md.",
     .inputs = sparse::inputs({}),
-    .attributes = sparse::attributes(
-        {attribute<int64_t>("initial_blocks"), attribute<int64_t>("local_blocks"), attribute<bool>("is_training")}),
+    .attributes = sparse::attributes({attribute<int64_t>("initial_blocks"), attribute<int64_t>("local_blocks"),
+                                      attribute<bool>("is_training"), attribute<int64_t>("queries_per_pass")}),
     .outputs = {"O", "BLOCK_INDICES", output("BRANCH_O").when(sparse::is_training),
                 output("BRANCH_STATS").when(sparse::is_training)},
     .spellings = {.python = {sparse::kForwardPython},
                   .cpp_class = "Native_sparse_attention_attributes",
                   .cpp_calls = {"native_sparse_attention(Q, K, V, GATES)"},
-                  .cpp_setters = sparse::setters({"set_initial_blocks(initial_blocks)",
-                                                  "set_local_blocks(local_blocks)", "set_is_training(is_training)"})},
+                  .cpp_setters =
+                      sparse::setters({"set_initial_blocks(initial_blocks)", "set_local_blocks(local_blocks)",
+                                       "set_is_training(is_training)", "set_queries_per_pass(queries_per_pass)"})},
     .infer = sparse::infer_forward,
     .decompose = sparse::decompose_forward,
 };

@@ -1,5 +1,5 @@
 // Scores by which keys are chosen: the indexer's, and the attention that keys got, which trains it.
-#include "graph/ops/sparse/lists.h"
+#include "graph/ops/sparse/passes.h"
 
 namespace treadle {
 namespace sparse {
@@ -8,11 +8,15 @@ namespace {
 /// The port of the row terms.
 std::string_view terms_port(const NodeReader& op) { return op.has("WEIGHTS") ? "WEIGHTS" : "Stats"; }
 
-/// Returns the dims of the scores.
-Dims infer_inputs(Inference& op) {
+void infer_terms(Inference& op) {
   infer_batch(op);
   require_real(op, {"WEIGHTS", "Stats"});
   op.require_dims(terms_port(op), sdpa::row_dims(op, 1));
+}
+
+/// Returns the dims of the scores.
+Dims infer_inputs(Inference& op) {
+  infer_terms(op);
   if (bounded(op, "causal_ratio", 0, 0) > 1 && op.has("INDICES"))
     op.fail(Status::INVALID_VALUE, "with indices, causal_ratio must be 0 or 1");
   return list_dims(op, infer_lists(op));
@@ -47,6 +51,33 @@ void decompose_scores(Lowering& op) {
   lower_inputs(op, *anchor, batch);
   anchor->scores = batch.queries.of(op.destination("SCORES"));
   op.builder().run(anchor);
+}
+
+void infer_choice(Inference& op) {
+  infer_terms(op);
+  bounded(op, "causal_ratio", 0, 0);
+  bounded(op, "queries_per_pass", 1);
+  op.require_rank("COUNTS", 4, 4);
+  op.require_type("COUNTS", {DataType::INT32, DataType::INT64});
+  op.require_broadcasts_to("COUNTS", list_dims(op, 1));
+  infer_chosen(op, list_dims(op, 1), DataType::FLOAT);
+}
+
+void decompose_choice(Lowering& op) {
+  Builder& builder = op.builder();
+  const Batch batch = Batch::of(op);
+  Value counts = batch.queries.for_tokens(batch.keys.length(builder));
+  if (const int64_t ratio = bounded(op, "causal_ratio", 0, 0); ratio > 0)
+    counts = minimum(counts, causal_counts(builder, batch, ratio));
+  if (op.has("COUNTS")) counts = minimum(counts, cast(op.raw("COUNTS"), Dtype::kInt32));
+  counts = builder.load(builder.stored(counts));
+  const Value weights = builder.load(builder.stored(cast(op.raw("WEIGHTS"), Dtype::kFloat32)));
+  const Chosen chosen = choose_in_passes(op, batch, [&](const Pass& pass) {
+    return top_k(pass.scores(batch.keys, op.raw("K"), Weighting::kIndexer, weights, counts), op.get<int64_t>("k"),
+                 pass.part_of(counts), op.has("VALUES"));
+  });
+  op.out("INDICES", chosen.indices);
+  op.out("VALUES", chosen.values);
 }
 
 void infer_backward(Inference& op) {
@@ -86,6 +117,9 @@ std::string python(std::string_view head, std::string_view tail = "") {
 }
 
 const std::string kIndexerPython = python("indexer_scores(q, k, weights", ", page_table=None");
+const std::string kChoicePython = with_batch_parameters(
+    "indexer_top_k(q, k: K, weights, top_k: k, counts=None, causal_ratio=0, page_table=None, generate_values=False, "
+    "queries_per_pass=None");
 const std::string kBackwardPython = python("indexer_scores_backward(q, k, weights, d_scores: dSCORES");
 const std::string kImportancePython = python("key_importance(q, k, stats", ", page_table=None");
 
@@ -108,6 +142,27 @@ extern const OpDef kIndexerScores{
                   .cpp_setters = sparse::setters({"set_page_table(PAGE_TABLE)"})},
     .infer = sparse::infer_scores,
     .decompose = sparse::decompose_scores,
+};
+
+extern const OpDef kIndexerTopK{
+    .name = "indexer_top_k",
+    .summary =
+        "top_k of indexer_scores, with INDICES [B, Hk, Sq, k]. It stores the scores of only queries_per_pass tokens at "
+        "a time: by default, as many as fit in the size of Q or in 256 MB.",
+    .inputs =
+        sparse::with_batch_inputs({"Q", "K", "WEIGHTS", input("COUNTS").optional(), input("PAGE_TABLE").optional()}),
+    .attributes =
+        sparse::with_batch_attributes({required<int64_t>("k"), attribute<int64_t>("causal_ratio"),
+                                       attribute<bool>("generate_values"), attribute<int64_t>("queries_per_pass")}),
+    .outputs = {"INDICES", output("VALUES").when([](const NodeReader& op) { return op.flag("generate_values"); })},
+    .spellings = {.python = {sparse::kChoicePython},
+                  .cpp_class = "Indexer_top_k_attributes",
+                  .cpp_calls = {"indexer_top_k(Q, K, WEIGHTS)"},
+                  .cpp_setters = sparse::with_batch_setters(
+                      {"set_k(k)", "set_counts(COUNTS)", "set_causal_ratio(causal_ratio)", "set_page_table(PAGE_TABLE)",
+                       "set_generate_values(generate_values)", "set_queries_per_pass(queries_per_pass)"})},
+    .infer = sparse::infer_choice,
+    .decompose = sparse::decompose_choice,
 };
 
 extern const OpDef kIndexerScoresBackward{

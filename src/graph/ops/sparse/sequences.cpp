@@ -20,12 +20,6 @@ Value vector_at(Lowering& op, std::string_view port) {
   return reshape(cast(op.raw(port), Dtype::kInt32), {volume(op.dims(port))});
 }
 
-/// Kernels trust offsets and pages.
-View clamped(Value indices, int64_t highest) {
-  Builder& builder = *indices.builder;
-  return builder.stored(minimum(maximum(indices, 0), builder.integer_parameter(highest, Dtype::kInt32)));
-}
-
 Sequences sequences_of(Lowering& op, std::string_view port, std::string_view cumulative, int64_t capacity) {
   Sequences sequences{sequence_count(op), op.dims(port)[kTokenAxis], {capacity}};
   if (op.has(cumulative)) {
@@ -69,6 +63,11 @@ void infer_sequences(Inference& op) {
 }
 
 }  // namespace
+
+View clamped(Value indices, int64_t highest) {
+  Builder& builder = *indices.builder;
+  return builder.stored(minimum(maximum(indices, 0), builder.integer_parameter(highest, Dtype::kInt32)));
+}
 
 TokenTensor Sequences::of(View view) const {
   if (!starts) return {std::move(view)};

@@ -34,6 +34,9 @@ struct Batch {
   Value diagonal(Builder& builder) const { return keys.length(builder) - queries.length(builder); }
 };
 
+/// Kernels trust offsets and pages.
+View clamped(Value indices, int64_t highest);
+
 /// Fills in Q, K, V, the lengths and the scale.
 void describe_attention(Lowering& op, Attention& attention, const Batch& batch, Value q, Value k, Value v);
 
