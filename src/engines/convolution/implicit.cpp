@@ -133,7 +133,7 @@ Offer ImplicitProduct::offer(const Step& step, const Target& target, std::string
   return adopted(products::hopper_candidates(hopper), name, flat);
 }
 
-Offer adopted(Offer offer, std::string_view prefix, std::shared_ptr<const Step> step) {
+Offer adopted(Offer offer, std::string_view prefix, const std::shared_ptr<const Step>& step) {
   for (Candidate& candidate : offer.candidates) {
     candidate.name = treadle::format("{}_{}", prefix, candidate.name);
     candidate.emit = [emit = std::move(candidate.emit), step] { return emit(); };

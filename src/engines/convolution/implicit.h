@@ -44,6 +44,6 @@ Offer offer_boxes(ImplicitProduct product, const Step& step, const Target& targe
 Offer offer_patches(ImplicitProduct product, const Step& step, const Target& target);
 
 /// Adds `prefix` to the candidates' names, and keeps what they refer to alive.
-Offer adopted(Offer offer, std::string_view prefix, std::shared_ptr<const Step> step);
+Offer adopted(Offer offer, std::string_view prefix, const std::shared_ptr<const Step>& step);
 
 }  // namespace treadle::convolutions

@@ -10,7 +10,7 @@ namespace treadle {
 namespace {
 
 View operand_of(Value value, Dtype accumulate) {
-  const View view = factor_of(value, accumulate).view;
+  View view = factor_of(value, accumulate).view;
   if (!surely_overlaps(view.dims, view.strides)) return view;
   Builder& builder = *value.builder;
   return builder.stored(builder.load(view), packed_strides(view.dims, channels_last_order(rank_of(view.dims))));
