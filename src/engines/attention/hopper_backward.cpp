@@ -322,6 +322,7 @@ std::vector<Variant> variants_of(const AttentionBackward& anchor) {
   std::vector<Variant> variants{{.is_lean = true}};
   if (!needs_registers) variants.insert(variants.begin(), Variant{});
   if (has_small_heads(anchor)) {
+    if (!anchor.has_softmax) variants.clear();  // A long step has no registers for SiLU's slopes.
     variants.insert(needs_registers ? variants.begin() : variants.end(), {.is_lean = true, .has_short_steps = true});
   }
   if (anchor.block_map || !choose_tiling(anchor, {}).passes.front().stages_query_sums) return variants;
