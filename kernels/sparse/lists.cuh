@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/problem.cuh"
+#include "primitives/packed_runs.cuh"
 #include "sparse/params.h"
 
 namespace treadle::kernels::attention::listed {
@@ -68,17 +69,33 @@ class BlockDigits {
   int rest_ = ptx::block_index();
 };
 
+/// Consecutive queries of one sequence, for one head of K. The host's query_runs counts them.
+struct QueryRun {
+  int batch, first_query, key_head;
+
+  /// Later queries tend to have longer lists, so they come first. Whole warps call this.
+  static TREADLE_DEVICE QueryRun of(const Problem& p, const Lists& lists, BlockDigits& digits, int size) {
+    const bool is_packed = lists.packed_queries > 0;
+    const int slots = is_packed ? p.batches + lists.packed_queries / size : ceil_div(p.queries.capacity, size);
+    const int slot = slots - 1 - digits.take(slots);
+    const int key_head = digits.take(p.heads / p.k.group);
+    if (!is_packed) return {digits.take(p.batches), slot * size, key_head};
+    const auto place = PackedRuns{size}.locate(
+        slot, p.batches, [&](int batch) { return ptx::load_global(p.queries.values + batch * p.queries.stride); });
+    const bool is_empty = place.run < 0 || place.run > p.queries.capacity / size;
+    return {place.sequence, is_empty ? p.queries.capacity : place.run * size, key_head};
+  }
+};
+
 /// Query heads of one query that share a list. They are the rows of a tile.
 struct HeadTile {
   int batch, query;
   int first_head, heads;
 
-  /// Later queries tend to have longer lists, so they come first.
-  static TREADLE_DEVICE HeadTile of(const Problem& p, BlockDigits& digits, int rows) {
+  static TREADLE_DEVICE HeadTile of(const Problem& p, const Lists& lists, BlockDigits& digits, int rows) {
     const int first = digits.take(ceil_div(p.k.group, rows)) * rows;
-    const int query = p.queries.capacity - 1 - digits.take(p.queries.capacity);
-    const int key_head = digits.take(p.heads / p.k.group);
-    return {digits.rest(), query, key_head * p.k.group + first, min(rows, p.k.group - first)};
+    const QueryRun run = QueryRun::of(p, lists, digits, 1);
+    return {run.batch, run.first_query, run.key_head * p.k.group + first, min(rows, p.k.group - first)};
   }
 
   TREADLE_DEVICE bool exists(const Problem& p) const { return query < length_of(p.queries, batch); }

@@ -12,6 +12,7 @@ struct Lists {
   Tokens counts;
   Divisor block;
   int entries;
+  int packed_queries;  ///< As in KeyLists.
   /// What hides listed keys. A Problem's own `keys` and `band` may describe the slots instead.
   Lengths keys;
   Band band;

@@ -1,6 +1,5 @@
 """sdpa_backward against float64, on each of its plans."""
 
-
 import numpy as np
 import pytest
 from attention_graphs import check_backward, hoppers_plans

@@ -12,6 +12,7 @@ slow = pytest.mark.slow
 FIELDS = "lengths, layout, heads, key_heads, features, entries, ratio, dtype"
 CASES = [
     pytest.param([(37, 9), (0, 5), (21, 300)], "packed", 6, 2, 64, None, 4, BF16, id="dense"),
+    pytest.param([(0, 5), (3, 20), (1, 2)] * 12 + [(70, 30)], "packed", 6, 2, 64, None, 4, BF16, id="many_sequences"),
     pytest.param([(3, 150), (3, 40)], "padded", 20, 1, 64, 70, 1, BF16, id="listed"),
     pytest.param([(9, 130)], "dense", 64, 1, 128, None, 1, F16, id="deepseek", marks=slow),
     pytest.param([(3, 130)], "dense", 128, 1, 576, 140, 0, BF16, id="latent", marks=slow),

@@ -73,6 +73,9 @@ class Problem:
 LATENT = {"key_heads": 1, "features": 576, "value_features": 512, "shares_values": True, "block_size": 1}
 CASES = {
     "blocks": Case(((7, 40), (0, 3), (3, 0), (9, 170)), "packed", is_causal=True, has_sinks=True),
+    "many_sequences": Case(
+        ((0, 5), (1, 20), (0, 0), (2, 9)) * 9 + ((6, 40),), "packed", is_causal=True, has_sinks=True
+    ),
     "latent": Case(((3, 200),), heads=70, entries=150, spread=20, **LATENT),
     "padded": Case(((4, 99), (4, 20)), "padded", block_size=7, entries=20, is_causal=True, scale=-0.2),
 }

@@ -11,6 +11,7 @@
 #include "attention/hopper/loader.cuh"
 #include "linear_attention/hopper/params.h"
 #include "linear_attention/sequences.cuh"
+#include "primitives/packed_runs.cuh"
 #include "primitives/wgmma.cuh"
 
 namespace treadle::kernels::linear::hopper {
@@ -28,21 +29,10 @@ struct Chunk {
   TREADLE_DEVICE int64_t entry(const Problem& p, int head) const { return int64_t{slot} * p.heads + head; }
 };
 
-TREADLE_DEVICE int first_slot(int sequence, int start) { return sequence + start / kChunkTokens; }
-
-/// A search in which each lane of a warp tries one sequence.
 TREADLE_DEVICE Chunk chunk_in_slot(const Sequences& sequences, int slot) {
-  int sequence = 0;
-  for (int left = sequences.count; left > 1;) {
-    const int step = ceil_div(left, kWarpThreads);
-    const int distance = min(ptx::lane_index() * step, left - 1);
-    const bool is_before = first_slot(sequence + distance, start_of(sequences, sequence + distance)) <= slot;
-    const int passed = max(ptx::popc(ptx::ballot(is_before && ptx::lane_index() * step < left)) - 1, 0) * step;
-    sequence += passed;
-    left = min(step, left - passed);
-  }
-  const Span span = span_of(sequences, sequence);
-  return {span, slot - first_slot(sequence, span.start), slot};
+  const auto place = PackedRuns{kChunkTokens}.locate(slot, sequences.count,
+                                                     [&](int sequence) { return start_of(sequences, sequence); });
+  return {span_of(sequences, place.sequence), place.run, slot};
 }
 
 /// One thread calls this. Tokens beyond the sequence and features beyond the tensor arrive as zeros.

@@ -68,8 +68,7 @@ struct MappedTokens {
   Divisor sharers;
 };
 
-/// The chunks of sequence n are numbered from n + its first token / kChunkTokens, which needs no sum over the sequences
-/// before it. Such a number is a slot, and some slots stay empty.
+/// Chunks have the slots of PackedRuns.
 struct ChunkedProblem : Problem {
   MappedTokens queries, keys;
   uint8_t* records;     ///< For each slot and head.

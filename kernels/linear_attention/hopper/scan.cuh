@@ -68,7 +68,7 @@ class Scan {
   TREADLE_DEVICE int chunks() const { return ceil_div(span_.length, kChunkTokens); }
   TREADLE_DEVICE Chunk chunk_at(int position) const {
     const int index = is_reversed_ ? chunks() - 1 - position : position;
-    return {span_, index, first_slot(sequence_, span_.start) + index};
+    return {span_, index, PackedRuns{kChunkTokens}.first_slot(sequence_, span_.start) + index};
   }
 
   TREADLE_DEVICE void feed() {

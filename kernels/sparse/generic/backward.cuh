@@ -61,7 +61,7 @@ struct GenericQueryGradient {
     const ListBackward& p = params.fixed;
     BlockDigits digits;
     const int first_feature = digits.take(ceil_div(p.features, kSlice)) * kSlice;
-    const HeadTile tile = HeadTile::of(p, digits, kTile);
+    const HeadTile tile = HeadTile::of(p, p.lists, digits, kTile);
     if (!tile.exists(p)) return;
     const float scale = evaluate_scalars(params.scalars).score_scale;
     const KeyList list = tile.list(p, p.lists);

@@ -17,7 +17,7 @@ struct GenericForward {
     const ListForward& p = params.fixed;
     BlockDigits digits;
     const int first_feature = digits.take(ceil_div(p.value_features, kSlice)) * kSlice;
-    const HeadTile tile = HeadTile::of(p, digits, kTile);
+    const HeadTile tile = HeadTile::of(p, p.lists, digits, kTile);
     if (!tile.exists(p)) return;
     const float scale = evaluate_scalars(params.scalars).score_scale;
     const KeyList list = tile.list(p, p.lists);
@@ -64,7 +64,7 @@ struct GenericScores {
     const ListScores& p = params.fixed;
     BlockDigits digits;
     const int first_slot = digits.take(ceil_div(p.lists.entries, kTile)) * kTile;
-    const HeadTile group = HeadTile::of(p, digits, p.k.group);
+    const HeadTile group = HeadTile::of(p, p.lists, digits, p.k.group);
     if (!group.exists(p)) return;
     const float scale = evaluate_scalars(params.scalars).score_scale;
     const KeyList list = group.list(p, p.lists);

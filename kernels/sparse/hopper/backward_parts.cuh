@@ -8,7 +8,18 @@ namespace treadle::kernels::attention::listed {
 
 using BlockScores = Accumulator<kFragmentRows>;
 
-/// The producer of a block that takes a HeadTile. Q and dO arrive with the first keys.
+/// All threads of a block that takes a HeadTile begin with this.
+template <class Storage>
+TREADLE_DEVICE HeadTile start_head_tile(const BackwardLaunch& p, const Storage& shared) {
+  if (ptx::thread_index() == 0) shared.ring.initialize();
+  publish_barriers();
+  ptx::launch_dependents();
+  ptx::wait_for_prior_grid();
+  BlockDigits digits;
+  return HeadTile::of(p, p.lists, digits, kFragmentRows);
+}
+
+/// The producer of such a block. Q and dO arrive with the first keys.
 template <class Config, class Storage>
 TREADLE_DEVICE void load_head_tile(const BackwardLaunch& p, Storage& shared, const HeadTile& tile, int blocks) {
   if (blocks == 0) return;

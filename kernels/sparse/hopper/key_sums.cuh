@@ -23,7 +23,7 @@ struct KeySums {
     const int vectors = round_up(p.features, kPanelColumns) / 4;
     const int key = int(index / vectors);
     const int vector = int(index % vectors);
-    if (key >= stored_rows(p.result, p.keys, length_of(p.keys, batch))) return;
+    if (key >= p.keys) return;
     const auto sums = load_vector<float, 4>(p.sums.data, row_of(p.sums, batch, head, key) + 4 * vector);
     const int64_t start = row_of(p.result, batch, head, key);
 #pragma unroll

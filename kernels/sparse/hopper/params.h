@@ -18,6 +18,7 @@ TREADLE_HOST_DEVICE constexpr int hand_over_bytes(int keys) { return 128 * (keys
 
 struct ScoresLaunch : ListScores {
   int run_slots;  ///< Of one block.
+  bool fills_rows;
 };
 
 /// The gradients of the keys are added up in fp32, with rows of whole panels. Among each 16 features, the order is
@@ -48,8 +49,7 @@ struct KeySumProblem {
   static constexpr int kThreads = 256;
 
   Tokens sums, result;
-  Lengths keys;
-  int heads, features;
+  int heads, keys, features;
   int blocks_per_sequence;
 };
 

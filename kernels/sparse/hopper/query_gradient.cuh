@@ -16,13 +16,7 @@ struct HopperQueryGradient {
   static TREADLE_DEVICE void run(const Params& params) {
     const BackwardLaunch& p = params.fixed;
     Storage shared;
-    if (ptx::thread_index() == 0) shared.ring.initialize();
-    publish_barriers();
-    ptx::launch_dependents();
-    ptx::wait_for_prior_grid();
-
-    BlockDigits digits;
-    const HeadTile tile = HeadTile::of(p, digits, kFragmentRows);
+    const HeadTile tile = start_head_tile(p, shared);
     if (!tile.exists(p)) return;
     const int blocks = uniform(ceil_div(tile.list(p, p.lists).slots(), Config::kKeys));
     if (warpgroup_index() == 0) {

@@ -41,11 +41,11 @@ class HopperScores {
 
   TREADLE_DEVICE explicit HopperScores(const ScoresLaunch& p) : p_(p) {
     BlockDigits digits;
-    const int tiles = ceil_div(p.queries.capacity, kBlockQueries);
-    first_query_ = (tiles - 1 - digits.take(tiles)) * kBlockQueries;
-    first_slot_ = digits.take(ceil_div(p.lists.entries, p.run_slots)) * p.run_slots;
-    head_ = digits.take(p.heads / p.k.group) * p.k.group;
-    batch_ = digits.rest();
+    const QueryRun run = QueryRun::of(p, p.lists, digits, kBlockQueries);
+    batch_ = run.batch;
+    head_ = run.key_head * p.k.group;
+    first_query_ = run.first_query;
+    first_slot_ = digits.rest() * p.run_slots;
   }
 
   TREADLE_DEVICE KeyList list_of(int query) const { return {p_, p_.lists, batch_, head_, query}; }
@@ -60,9 +60,11 @@ class HopperScores {
 
   TREADLE_DEVICE void compute(float scale) {
     static_assert(kBlockQueries <= kWarpThreads);
-    gather(q_[warpgroup_], p_.q, p_.features, offset_in(p_.q, looked_up_row<kColumns>()));
-    const int end = min(first_slot_ + p_.run_slots, p_.lists.entries);
-    const int used = min(ptx::redux_max(list_of(first_query_ + ptx::lane_index() % kBlockQueries).slots()), end);
+    const int last = min(first_slot_ + p_.run_slots, p_.lists.entries);
+    const int used = min(ptx::redux_max(list_of(first_query_ + ptx::lane_index() % kBlockQueries).slots()), last);
+    const int end = p_.fills_rows ? last : used;
+    if (end <= first_slot_) return;
+    if (used > first_slot_) gather(q_[warpgroup_], p_.q, p_.features, offset_in(p_.q, looked_up_row<kColumns>()));
     const KeyList list = list_of(first_query_);
     const KeyRows key_rows(p_.k, batch_, head_);
     // Each warpgroup copies its share of the keys.

@@ -18,6 +18,7 @@ void fill(Binder& binder, gpu::Lists& member, const Attention& attention, const 
   binder.fill(member.keys, attention.keys);
   member.block = kernels::Divisor::of(lists.block_size);
   member.entries = static_cast<int>(lists.entries);
+  member.packed_queries = static_cast<int>(lists.packed_queries);
   member.band = attention.band;
 }
 
@@ -51,9 +52,14 @@ KernelCall call_of(std::string_view name, std::string_view header, std::string_v
           std::move(launch)};
 }
 
-int64_t head_tiles(const Attention& attention, int64_t rows) {
-  return attention.batches() * attention.k.heads() * attention.queries.capacity *
-         ceil_div(attention.heads_per_group(), rows);
+int64_t query_runs(const Attention& attention, const KeyLists& lists, int64_t size) {
+  const int64_t batches = attention.batches();
+  return attention.k.heads() * (lists.packed_queries > 0 ? batches + lists.packed_queries / size
+                                                         : batches * ceil_div(attention.queries.capacity, size));
+}
+
+int64_t head_tiles(const Attention& attention, const KeyLists& lists, int64_t rows) {
+  return query_runs(attention, lists, 1) * ceil_div(attention.heads_per_group(), rows);
 }
 
 }  // namespace treadle::attention::listed

@@ -18,7 +18,9 @@ std::string_view spelling_of(Weighting weighting);
 KernelCall call_of(std::string_view name, std::string_view header, std::string_view kernel, StructWriter config,
                    const Attention& attention, const Binder& binder, Launch launch);
 
+/// The QueryRuns of so many queries, with the empty ones.
+int64_t query_runs(const Attention& attention, const KeyLists& lists, int64_t size);
 /// The HeadTiles of at most so many rows.
-int64_t head_tiles(const Attention& attention, int64_t rows);
+int64_t head_tiles(const Attention& attention, const KeyLists& lists, int64_t rows);
 
 }  // namespace treadle::attention::listed

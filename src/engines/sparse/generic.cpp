@@ -27,7 +27,7 @@ std::vector<Action> emit(const ListedForward& anchor) {
   fill(binder, params.lists, attention, anchor.lists);
   return {call_of("generic_sparse_attention", "generic/forward.cuh", "GenericForward",
                   config_of(attention).type("O", attention.o.view.dtype), attention, binder,
-                  launch_of(head_tiles(attention, kTile) * ceil_div(attention.v.features(), kSlice)))};
+                  launch_of(head_tiles(attention, anchor.lists, kTile) * ceil_div(attention.v.features(), kSlice)))};
 }
 
 std::vector<Action> emit(const ListedScores& anchor) {
@@ -35,9 +35,10 @@ std::vector<Action> emit(const ListedScores& anchor) {
   gpu::ListScores params{};
   Binder binder(params);
   fill(binder, params, anchor);
-  return {call_of("generic_key_scores", "generic/forward.cuh", "GenericScores",
-                  config_of(attention).expression("kWeighting", spelling_of(anchor.weighting)), attention, binder,
-                  launch_of(head_tiles(attention, attention.heads()) * ceil_div(anchor.lists.entries, kTile)))};
+  return {call_of(
+      "generic_key_scores", "generic/forward.cuh", "GenericScores",
+      config_of(attention).expression("kWeighting", spelling_of(anchor.weighting)), attention, binder,
+      launch_of(head_tiles(attention, anchor.lists, attention.heads()) * ceil_div(anchor.lists.entries, kTile)))};
 }
 
 std::vector<Action> emit(const ListedBackward& anchor) {
@@ -54,7 +55,7 @@ std::vector<Action> emit(const ListedBackward& anchor) {
   const int64_t value_slices = anchor.d_v ? ceil_div(attention.v.features(), kSlice) : 0;
   const int64_t key_tiles = attention.batches() * attention.k.heads() * ceil_div(attention.keys.capacity, kTile);
   return {call_of("generic_sparse_query_gradient", "generic/backward.cuh", "GenericQueryGradient", config, attention,
-                  binder, launch_of(head_tiles(attention, kTile) * slices)),
+                  binder, launch_of(head_tiles(attention, anchor.lists, kTile) * slices)),
           call_of("generic_sparse_key_gradient", "generic/backward.cuh", "GenericKeyGradient", config, attention,
                   binder, launch_of(key_tiles * (slices + value_slices)))};
 }
@@ -64,7 +65,7 @@ Offer offer_for(const Listed& anchor, const Target& target, int products) {
   constexpr double kFixedMicroseconds = 50;
   constexpr double kFlopsPerSmMicrosecond = 1e5;
   const Attention& attention = anchor.attention;
-  const double flops = 2.0 * products * kTile * static_cast<double>(head_tiles(attention, kTile)) *
+  const double flops = 2.0 * products * kTile * static_cast<double>(head_tiles(attention, anchor.lists, kTile)) *
                        static_cast<double>(round_up(anchor.lists.slots(), kTile)) *
                        static_cast<double>(round_up(std::max(attention.k.features(), attention.v.features()), kTile));
   return {{{.name = "64x64",

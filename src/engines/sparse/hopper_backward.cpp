@@ -23,7 +23,7 @@ class BackwardPlan {
 
   /// Of all HeadTiles together.
   double gathered_keys() const {
-    return static_cast<double>(head_tiles(anchor_.attention, kWarpgroupRows)) *
+    return static_cast<double>(head_tiles(anchor_.attention, anchor_.lists, kWarpgroupRows)) *
            static_cast<double>(round_up(anchor_.lists.slots(), kKeys));
   }
 
@@ -75,20 +75,23 @@ class BackwardPlan {
     return sums;
   }
 
-  KernelCall finishing_call(const TokenTensor& sums, const TokenTensor& result) const {
-    const SequenceLengths& keys = anchor_.attention.keys;
-    gpu::KeySumProblem params{.heads = static_cast<int>(result.heads()),
-                              .features = static_cast<int>(result.features()),
-                              .blocks_per_sequence = static_cast<int>(
-                                  ceil_div(keys.capacity * sums.features() / 4, gpu::KeySumProblem::kThreads))};
+  /// Packed sequences are taken as one.
+  KernelCall finishing_call(TokenTensor sums, TokenTensor result) const {
+    const bool is_packed = result.offsets.has_value();
+    const int64_t keys = is_packed ? anchor_.total_keys : anchor_.attention.keys.capacity;
+    sums.offsets = result.offsets = std::nullopt;
+    gpu::KeySumProblem params{
+        .heads = static_cast<int>(result.heads()),
+        .keys = static_cast<int>(keys),
+        .features = static_cast<int>(result.features()),
+        .blocks_per_sequence = static_cast<int>(ceil_div(keys * sums.features() / 4, gpu::KeySumProblem::kThreads))};
     Binder binder(params);
     binder.fill(params.sums, sums, kVectorBytes);
     binder.fill(params.result, result);
-    binder.fill(params.keys, keys);
     return {kernel_source("hopper_key_sums", "sparse/hopper/key_sums.cuh",
                           StructWriter("Config").type("Result", result.view.dtype).str(),
                           "attention::listed::KeySums<Config>"),
-            {.blocks = anchor_.attention.batches() * params.heads * params.blocks_per_sequence,
+            {.blocks = (is_packed ? 1 : anchor_.attention.batches()) * params.heads * params.blocks_per_sequence,
              .threads = gpu::KeySumProblem::kThreads,
              .starts_early = true,
              .arguments = binder.arguments()}};
@@ -124,7 +127,7 @@ class ByQueries : BackwardPlan {
     fill_launch(binder, params);
     return around({call_of("hopper_gathered_backward", "hopper/backward.cuh", "HopperBackward", config(stages_),
                            anchor_.attention, binder,
-                           {.blocks = head_tiles(anchor_.attention, kWarpgroupRows),
+                           {.blocks = head_tiles(anchor_.attention, anchor_.lists, kWarpgroupRows),
                             .threads = 3 * kWarpgroupThreads,
                             .shared_bytes = shared_bytes(),
                             .starts_early = true})});
@@ -236,7 +239,7 @@ class ByKeys : BackwardPlan {
         stages_in(shares_sm ? half_of_shared_memory(target_) : target_.shared_bytes_per_block, resident, stage, 4);
     return call_of("hopper_query_gradient", "hopper/query_gradient.cuh", "HopperQueryGradient",
                    config(stages).constant("kBlocksPerSm", shares_sm ? 2 : 1), anchor_.attention, binder,
-                   {.blocks = head_tiles(anchor_.attention, kWarpgroupRows),
+                   {.blocks = head_tiles(anchor_.attention, anchor_.lists, kWarpgroupRows),
                     .threads = 2 * kWarpgroupThreads,
                     .shared_bytes = resident + stages * stage,
                     .starts_early = true});

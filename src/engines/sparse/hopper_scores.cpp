@@ -53,6 +53,7 @@ class ScoresPlan {
     fill(binder, params, anchor_);
     Operands::require_vectors(binder, params, anchor_.attention);
     params.run_slots = static_cast<int>(run_slots_);
+    params.fills_rows = anchor_.fills_rows;
     StructWriter config = operands_.config();
     config.expression("kWeighting", spelling_of(anchor_.weighting)).constant("kStages", stages_);
     config.constant("kHeads", heads_).constant("kQueries", queries_).constant("kWarpgroups", warpgroups_);
@@ -72,10 +73,7 @@ class ScoresPlan {
            stages * operands_.stage_bytes(kKeys);
   }
 
-  int64_t tiles() const {
-    const Attention& attention = anchor_.attention;
-    return attention.batches() * attention.k.heads() * ceil_div(attention.queries.capacity, warpgroups_ * queries_);
-  }
+  int64_t tiles() const { return query_runs(anchor_.attention, anchor_.lists, int64_t{warpgroups_} * queries_); }
 
   ListedScores anchor_;  // With the copies in place of what cannot be gathered.
   Scratch scratch_;

@@ -16,6 +16,8 @@ struct KeyLists {
   std::optional<TokenTensor> counts;
   int64_t entries = 0;
   int64_t block_size = 1;  ///< The keys that an entry stands for.
+  /// The tokens of all sequences together, if the queries are packed and that is fewer than their capacity suggests.
+  int64_t packed_queries = 0;
 
   int64_t slots() const { return entries * block_size; }
 };
@@ -43,7 +45,8 @@ struct ListedWithTerms : Anchor {
 
 /// For each listed key, its weighted products summed over the query heads. V is K, and blocks have one key.
 struct ListedScores : ListedWithTerms {
-  TokenTensor scores;  ///< fp32 [batch, key heads, queries, entries].
+  TokenTensor scores;      ///< fp32 [batch, key heads, queries, entries].
+  bool fills_rows = true;  ///< If not, the scores past a list's count may be left unwritten.
 
   std::string describe() const override;
   std::vector<BufferId> writes() const override { return {scores.view.buffer}; }

@@ -32,8 +32,9 @@ KeyLists lists_of(const Batch& batch, int64_t key_heads, Value indices, Value co
     return queries.of(
         view.broadcast_to({queries.starts ? 1 : queries.count, key_heads, queries.tokens, view.dims.back()}));
   };
+  const bool is_uneven = queries.starts && queries.count + queries.tokens < queries.count * queries.lengths.capacity;
   return {in_memory(indices), in_memory(counts), indices ? indices.dims().back() : batch.keys.lengths.capacity,
-          block_size};
+          block_size, is_uneven ? queries.tokens : 0};
 }
 
 void infer_chosen(Inference& op, Dims dims, DataType value_type) {

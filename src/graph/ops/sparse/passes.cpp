@@ -42,6 +42,7 @@ Value Pass::scores(const Sequences& keys, Value k, Weighting weighting, Value ro
   describe_attention(op_, anchor->attention, batch, part_of(op_.raw("Q")), k, k);
   anchor->lists = lists_of(batch, anchor->attention.k.heads(), {}, part_of(counts));
   anchor->weighting = weighting;
+  anchor->fills_rows = weighting == Weighting::kSoftmax;
   anchor->row_terms = queries_.of(part_of(row_terms));
   Dims dims = list_dims(op_, anchor->lists.entries);
   dims[kTokenAxis] = queries_.tokens;

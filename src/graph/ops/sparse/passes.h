@@ -16,6 +16,7 @@ class Pass {
   Value part_of(Value value) const;
 
   /// For every key, as ListedScores. A pass does not know its queries' positions, so `counts` is the only mask.
+  /// Past those, the indexer's scores may be left unwritten.
   Value scores(const Sequences& keys, Value k, Weighting weighting, Value row_terms, Value counts) const;
 
  private:
