@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import ml_dtypes
 import numpy as np
 import pytest
 from attention_graphs import check_backward, check_forward
@@ -152,3 +153,12 @@ def test_random_sparse_combinations(device, check, seed):
     if seed % 3 == 0:
         changes |= {"hstu": True, "alibi": False, "sink": False, "dropout": dense.dropout and "mask"}
     check(device, dataclasses.replace(dense, **changes))
+
+
+def test_statistics_may_be_rounded_to_bf16(device, rng):
+    q = rng.standard_normal((1, 2, 20, 64)).astype(ml_dtypes.bfloat16)
+    g = device.graph()
+    o, stats = g.sdpa(*[g.input(q)] * 3, generate_stats=True, attn_scale=0.125)
+    _, stats = g.run(g.output(o, q.dtype), g.output(stats, q.dtype))
+    scores = q.astype(float) @ q.astype(float).swapaxes(2, 3) / 8
+    np.testing.assert_allclose(stats.astype(float), np.log(np.exp(scores).sum(3, keepdims=True)), rtol=2**-8)

@@ -17,13 +17,20 @@ void check_forward(const NodeReader& op) {
   }
 }
 
+/// Bf16 has the range of a log-sum-exp, which fp16 lacks, though it is too coarse for the backward pass.
+bool has_rounded_stats(const NodeReader& op) {
+  return op.has("Stats") && op.tensor("Stats").data_type == DataType::BFLOAT16 && !op.tensor("Stats").ragged_offset;
+}
+
 void infer_forward(Inference& op) {
   if (!op.has("generate_stats") && !op.has("is_inference")) {
     op.fail(Status::ATTRIBUTE_NOT_SET, "generate_stats must be given: true for training, false for inference");
   }
   infer_common(op);
   op.shape_like("O", "Q", row_dims(op, op.dims("V").back()));
-  for (const char* port : {"Stats", "Max", "Sum_exp"}) require_float_output(op, port, row_dims(op, 1));
+  has_rounded_stats(op) ? op.require_dims("Stats", row_dims(op, 1))
+                        : require_float_output(op, "Stats", row_dims(op, 1));
+  for (const char* port : {"Max", "Sum_exp"}) require_float_output(op, port, row_dims(op, 1));
   for (const char* port : {"Amax_S", "Amax_O"}) require_float_output(op, port, {1, 1, 1, 1});
   require_scalars(op, {"DESCALE_Q", "DESCALE_K", "DESCALE_V", "DESCALE_S", "SCALE_S", "SCALE_O"});
   if (op.has("BLOCK_MASK")) {
@@ -39,13 +46,17 @@ void lower_forward(Lowering& op, const std::shared_ptr<AttentionForward>& attent
   lower_options(op, *attention, scales);
   if (op.has("BLOCK_MASK")) attention->block_mask = op.view("BLOCK_MASK");
   attention->o = token_output(op, "O");
-  attention->stats = optional_token_output(op, "Stats");
+  const Dims rows = row_dims(op, 1);
+  attention->stats = has_rounded_stats(op)
+                         ? TokenTensor{op.builder().allocate(Dtype::kFloat32, rows, row_major_strides(rows))}
+                         : optional_token_output(op, "Stats");
   attention->score_max = optional_token_output(op, "Max");
   attention->score_sum_exp = optional_token_output(op, "Sum_exp");
   attention->stats_use_log2 = op.flag("stats_use_log2");
   if (op.has("Amax_S")) attention->probability_amax = op.destination("Amax_S");
   if (op.has("Amax_O")) attention->output_amax = op.destination("Amax_O");
   op.builder().run(attention);
+  if (has_rounded_stats(op)) op.out("Stats", op.builder().load(attention->stats->view));
 }
 
 std::vector<InputDef> forward_inputs(std::vector<InputDef> own) {
