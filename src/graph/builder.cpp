@@ -187,6 +187,10 @@ void Builder::store_here(Value value, const View& view) {
        .dims = view.dims,
        .operand = Operand{Role::kStore, view}});
   contents_.erase(view.buffer);
+  // A constant often clears memory for an anchor or a scatter, and other nodes share it. They must not load it from
+  // there.
+  const auto has_operand = [&](int id) { return program_.instructions[id].operand.has_value(); };
+  if ((*this)[value].is_cheap() && std::ranges::none_of((*this)[value].recipe, has_operand)) return;
   if (auto& home = program_.instructions[value.id].home; !home) {
     home = view;
     if (fills_its_buffer(view)) contents_[view.buffer] = value.id;

@@ -178,3 +178,18 @@ def test_a_transformer_block_is_one_graph(device, rng):
 
     exact, plain = block(lambda values: values), block(lambda values: rounded(values, BF16))
     assert np.abs(widen(result) - exact).max() <= 2 * np.abs(plain - exact).max() + epsilon(BF16)
+
+
+@pytest.mark.devices("cpu")
+def test_many_nodes_that_clear_their_sums_do_not_copy_each_other(device, rng):
+    """There are more of them than one step can clear."""
+    arrays = [rng.standard_normal(shape).astype(np.float32) for shape in [(2, 2, 9, 8)] * 4 + [(1, 1, 9, 9)]]
+    g, gradients = device.graph(), []
+    for _ in range(40):
+        q, k, v, d_o, bias = map(g.input, arrays)
+        o, stats = g.sdpa(q, k, v, bias=bias, generate_stats=True)
+        d_bias = g.tensor([1, 1, 9, 9], data_type=treadle.data_type.FLOAT)
+        g.sdpa_backward(q, k, v, o, d_o, stats, bias=bias, dBias=d_bias)
+        gradients.append(g.output(d_bias, np.float32))
+    first, *others = g.run(*gradients)
+    assert first.any() and all(np.array_equal(first, other) for other in others)
