@@ -24,9 +24,9 @@ template <class Config, class Storage>
 TREADLE_DEVICE void load_head_tile(const BackwardLaunch& p, Storage& shared, const HeadTile& tile, int blocks) {
   if (blocks == 0) return;
   const int row = looked_up_row<kFragmentRows>();
-  gather(shared.q, p.q, p.features, tile.offset_in(p.q, row));
+  gather<Config>(shared.q, p.q, p.features, tile.offset_in(p.q, row));
   if constexpr (Config::kWeighting == Weighting::kSoftmax)
-    gather(shared.d_o[0], p.d_o, p.value_features, tile.offset_in(p.d_o, row));
+    gather<Config>(shared.d_o[0], p.d_o, p.value_features, tile.offset_in(p.d_o, row));
   const KeyList list = tile.list(p, p.lists);
   const KeyAndValueRows rows(p, tile.batch, tile.first_head);
   for (int block = 0; block < blocks; ++block) shared.ring.fill(p, rows, list.key_at(block * Config::kKeys + row));

@@ -79,7 +79,7 @@ struct HopperForward {
         shared.ring.fill(p, rows, keys.key_at(slot));
         if (block > 0) continue;
         const Stage stage = shared.q_pipe.acquire();
-        gather(shared.q, p.q, p.features, query_row);
+        gather<Config>(shared.q, p.q, p.features, query_row);
         ptx::copy_async_arrive(stage.full);
       }
       announce_next();

@@ -18,24 +18,28 @@ TREADLE_DEVICE int looked_up_row() {
 }
 
 /// A warpgroup calls this, each thread with the offset of its looked_up_row. Absent rows and features become zeros.
-template <class Tile>
+/// With Config::kFillsTiles no feature is absent, which saves a test for each copy.
+template <class Config, class Tile>
 TREADLE_DEVICE void gather(Tile tile, const Tokens& tensor, int features, int64_t own_offset) {
   constexpr int kWidth = 8;
   constexpr int kLanes = kPanelColumns / kWidth;
   constexpr int kWarpRows = Tile::kRows / kWarpgroupWarps;
   static_assert(Tile::kPanelColumns == kPanelColumns && kWarpRows % (kWarpThreads / kLanes) == 0);
   const int column = ptx::lane_index() % kLanes * kWidth;
+  // What depends only on the row is worked out before the shuffles, and so once.
+  using Element = typename Tile::Element;
+  const auto own_start = bit_cast<uint64_t>(static_cast<const Element*>(tensor.data) + max<int64_t>(own_offset, 0));
+  const uint32_t are_present = ptx::ballot(own_offset >= 0) >> ptx::lane_index() / kLanes;
 #pragma unroll
   for (int first = 0; first < kWarpRows; first += kWarpThreads / kLanes) {
     const int row = first + ptx::lane_index() / kLanes;
-    const int64_t offset = ptx::shuffle(own_offset, row);
-    const int present = offset < 0 ? 0 : features - column;
-    const auto* source = static_cast<const typename Tile::Element*>(tensor.data) + (offset < 0 ? 0 : offset) + column;
+    const bool is_present = are_present >> first & 1;
+    const Element* source = bit_cast<const Element*>(ptx::shuffle(own_start, row)) + column;
     const uint32_t address = tile.address_of(warp_in_warpgroup() * kWarpRows + row, column);
 #pragma unroll
     for (int panel = 0; panel < Tile::kPanels; ++panel) {
-      ptx::copy_async<16>(address + panel * Tile::kPanelBytes, source + panel * kPanelColumns,
-                          panel * kPanelColumns < present ? 16 : 0);
+      const bool exists = is_present && (Config::kFillsTiles || panel * kPanelColumns + column < features);
+      ptx::copy_async<16>(address + panel * Tile::kPanelBytes, source + panel * kPanelColumns, exists ? 16 : 0);
     }
   }
 }
@@ -133,8 +137,8 @@ class KeyRing {
     const int64_t key_row = rows.keys[key];
     const int64_t value_row = Config::kSharesValues ? 0 : rows.values[key];
     fill(key, [&](int stage) {
-      gather(keys_[stage], p.k, p.features, key_row);
-      if constexpr (!Config::kSharesValues) gather(values_[stage], p.v, p.value_features, value_row);
+      gather<Config>(keys_[stage], p.k, p.features, key_row);
+      if constexpr (!Config::kSharesValues) gather<Config>(values_[stage], p.v, p.value_features, value_row);
     });
   }
 

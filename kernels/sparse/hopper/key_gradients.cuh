@@ -96,8 +96,8 @@ class HopperKeyGradients {
       }
       const int keys = query == kAbsent ? 0 : min(visible.keys_of({query, query + 1}).end - first_key_, int{kRows});
       ring_.fill(Sight::of(keys, has_repeats && keys > 0 ? times_listed(query) : 1).bits, [&](int stage) {
-        gather(ring_.keys(stage), p_.q, p_.features, q_rows[query]);
-        gather(ring_.values(stage), p_.d_o, p_.value_features, d_o_rows[query]);
+        gather<Config>(ring_.keys(stage), p_.q, p_.features, q_rows[query]);
+        gather<Config>(ring_.values(stage), p_.d_o, p_.value_features, d_o_rows[query]);
         ptx::copy_async<4>((has_stats ? stats_ : deltas_)[stage].address_of(row), terms + term_rows[max(query, 0)],
                            query == kAbsent ? 0 : 4);
       });

@@ -64,7 +64,8 @@ class HopperScores {
     const int used = min(ptx::redux_max(list_of(first_query_ + ptx::lane_index() % kBlockQueries).slots()), last);
     const int end = p_.fills_rows ? last : used;
     if (end <= first_slot_) return;
-    if (used > first_slot_) gather(q_[warpgroup_], p_.q, p_.features, offset_in(p_.q, looked_up_row<kColumns>()));
+    if (used > first_slot_)
+      gather<Config>(q_[warpgroup_], p_.q, p_.features, offset_in(p_.q, looked_up_row<kColumns>()));
     const KeyList list = list_of(first_query_);
     const KeyRows key_rows(p_.k, batch_, head_);
     // Each warpgroup copies its share of the keys.
@@ -73,7 +74,7 @@ class HopperScores {
       const int row = warpgroup_ * kShare + looked_up_row<kShare>();
       if (first < used) {
         const int key = first + row >= used ? kAbsent : p_.lists.indices.data ? list.key_at(first + row) : first + row;
-        gather(k_[stage].template rows<kShare>(warpgroup_ * kShare), p_.k, p_.features, key_rows[key]);
+        gather<Config>(k_[stage].template rows<kShare>(warpgroup_ * kShare), p_.k, p_.features, key_rows[key]);
         if (ptx::lane_index() < kShare / kWarpgroupWarps) numbers_[stage].store(row, key);
       }
       ptx::copy_async_commit();

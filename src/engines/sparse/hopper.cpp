@@ -24,7 +24,9 @@ Operands::Operands(Attention& attention, Scratch& scratch)
     : type(common_16_bit_type({&attention.q, &attention.k, &attention.v}).value_or(Dtype::kFloat16)),
       features(columns_for(attention.k)),
       value_features(columns_for(attention.v)),
-      shares_values(attention.v.features() <= attention.k.features() && lie_together(attention.k, attention.v)) {
+      shares_values(attention.v.features() <= attention.k.features() && lie_together(attention.k, attention.v)),
+      key_size(attention.k.features()),
+      value_size(attention.v.features()) {
   scratch.make_readable(attention.q, attention.queries, type);
   scratch.make_readable(attention.k, attention.keys, type);
   if (shares_values) {
@@ -39,6 +41,7 @@ Operands::Operands(Attention& attention, Scratch& scratch)
 StructWriter Operands::config() const {
   StructWriter config("Config");
   config.type("Element", type).constant("kFeatures", features).constant("kValueFeatures", value_features);
+  config.constant("kFillsTiles", key_size == features && value_size == value_features);
   return config.constant("kSharesValues", shares_values);
 }
 

@@ -11,7 +11,8 @@ namespace treadle::attention::listed {
 struct Operands {
   Dtype type;
   int features, value_features;
-  bool shares_values;  ///< V is the start of K.
+  bool shares_values;            ///< V is the start of K.
+  int64_t key_size, value_size;  ///< Of the tensors, where the others are the tiles'.
 
   /// Replaces the tensors that cannot be gathered as they are by copies. They have a common_16_bit_type.
   Operands(Attention& attention, Scratch& scratch);
