@@ -68,6 +68,27 @@ def test_packed_native_sparse_attention(make):
     assert_matches(function, reference, make(1, 4, 43, 64), make(1, 2, 43, 64), make(1, 2, 43, 64), make(1, 4, 43, 3))
 
 
+@pytest.mark.parametrize("layer", ["native", "deepseek"])
+def test_packed_tokens_in_no_sequence_get_zeros(make, layer):
+    def run(tensors, starts):
+        packing = dict.fromkeys(("cu_seq_len_q", "cu_seq_len_kv"), make.integers(starts))
+        if layer == "native":
+            return ours.native_sparse_attention(*tensors, block_size=4, block_count=3, window_size=6, **packing)
+        output, loss = ours.deepseek_sparse_attention(
+            *tensors[:5], 5, value_features=32, sinks=tensors[5], return_loss=True, **packing
+        )
+        return output + loss[..., None]
+
+    shapes = [(1, 4, 40, 64), (1, 1, 40, 64), (1, 1, 40, 64), (1, 4, 40, 3)]
+    shapes = shapes if layer == "native" else [*shapes[:2], *shapes[:2], (1, 4, 40), (4,)]
+    tensors = [make(*shape) for shape in shapes]
+    padded = run(tensors, [4, 16, 33])
+    alone = run([each[:, :, 4:33] if each.dim() > 1 else each for each in tensors], [0, 12, 29])
+    alone = torch.nn.functional.pad(alone, (0, 0, 4, 7))
+    torch.testing.assert_close(padded, alone)
+    torch.testing.assert_close(*(torch.autograd.grad(each.sum(), tensors) for each in (padded, alone)))
+
+
 def test_offsets_and_pages_that_are_out_of_range_stay_inside_the_tensors(make):
     q, k = make.constant(1, 2, 6, 64), make.constant(1, 1, 6, 64)
     indices = make.integers([[[list(range(6))] * 6]])

@@ -44,10 +44,10 @@ void decompose_forward(Lowering& op) {
   AttentionForward& attention = anchor->attention;
   anchor->lists = lower_inputs(op, attention, batch);
   if (op.has("SINK_TOKEN")) attention.sink = op.builder().stored(cast(op.raw("SINK_TOKEN"), Dtype::kFloat32));
-  attention.o = batch.queries.of(op.destination("O"));
-  if (op.has("Stats")) attention.stats = batch.queries.of(op.destination("Stats"));
-  if (op.has("Max")) attention.score_max = batch.queries.of(op.destination("Max"));
-  if (op.has("Sum_exp")) attention.score_sum_exp = batch.queries.of(op.destination("Sum_exp"));
+  attention.o = batch.queries.result(op.builder(), op.destination("O"));
+  if (op.has("Stats")) attention.stats = batch.queries.result(op.builder(), op.destination("Stats"), -INFINITY);
+  if (op.has("Max")) attention.score_max = batch.queries.result(op.builder(), op.destination("Max"), -INFINITY);
+  if (op.has("Sum_exp")) attention.score_sum_exp = batch.queries.result(op.builder(), op.destination("Sum_exp"));
   op.builder().run(anchor);
 }
 
@@ -71,14 +71,15 @@ void decompose_backward(Lowering& op) {
   anchor->row_terms = batch.queries.of(op.raw("Stats"));
   anchor->d_o = batch.queries.of(op.raw("dO"));
   anchor->deltas = batch.queries.of(deltas);
-  anchor->d_q = batch.queries.of(op.destination("dQ"));
-  anchor->d_k = batch.keys.of(op.destination("dK"));
-  if (op.has("V")) anchor->d_v = batch.keys.of(op.destination("dV"));
+  anchor->d_q = batch.queries.result(op.builder(), op.destination("dQ"));
+  anchor->d_k = batch.keys.result(op.builder(), op.destination("dK"));
+  if (op.has("V")) anchor->d_v = batch.keys.result(op.builder(), op.destination("dV"));
   anchor->total_keys = batch.keys.tokens;
   op.builder().run(anchor);
   if (!op.has("SINK_TOKEN")) return;
   const Value sink = cast(op.raw("SINK_TOKEN"), Dtype::kFloat32);
-  const Value shares = select(equal(sink, -INFINITY), 0, exp(sink - op.raw("Stats")) * deltas);
+  const Value stats = op.raw("Stats");  // With a finite sink, only those of tokens in no sequence are -inf.
+  const Value shares = select(equal(sink, -INFINITY) || equal(stats, -INFINITY), 0, exp(sink - stats) * deltas);
   op.out("DSINK_TOKEN", -sum(shares, axis_bit(kBatchAxis) | axis_bit(kTokenAxis)));
 }
 

@@ -56,7 +56,7 @@ Value Compression::pool(Value tokens) const {
 Value Compression::pool_backward(Value gradient) const {
   const Dims box = windows_of(span_ / stride_, with_extent(gradient.dims(), kTokenAxis, keys_.tokens));
   const Value key = keys_.place(builder_) / number(stride_) - builder_.coordinate(box, 0);
-  const Value exists = key >= 0 && key < keys_.for_tokens(compressed_.length(builder_));
+  const Value exists = keys_.is_used(builder_) && key >= 0 && key < keys_.for_tokens(compressed_.length(builder_));
   const Value row = select(exists, keys_.for_tokens(compressed_.start(builder_)) + key, -1);
   const Value share = builder_.parameter(1 / static_cast<double>(span_), Dtype::kFloat32);
   return sum_windows(gradient, box, kTokenAxis, row, [&](Value value) { return value * share; });

@@ -1,6 +1,7 @@
 // Native sparse attention: a gated sum of attention over compressed keys, over the blocks that this finds the most
 // important, and over a sliding window.
 #include <array>
+#include <cmath>
 
 #include "graph/ops/sparse/compression.h"
 #include "graph/ops/sparse/passes.h"
@@ -122,7 +123,8 @@ class Layer : public Sizes {
   Value choose_blocks(const View& stats, Value positions) const {
     const Batch compressed{batch.queries, keys_of(kCompressed)};
     const Value counts = builder_.load(builder_.stored(compression.count_within(positions + 1)));
-    const Value reached = builder_.load(builder_.stored(blocks_reached(positions)));
+    const Value reached =
+        builder_.load(builder_.stored(select(batch.queries.is_used(builder_), blocks_reached(positions), 0)));
     const auto choose = [&](const Pass& pass) {
       const Value scores =
           pass.scores(compressed.keys, sources_[kCompressed][0], Weighting::kSoftmax, builder_.load(stats), counts);
@@ -178,8 +180,8 @@ void decompose_forward(Lowering& op) {
   const View stats = saved("BRANCH_STATS", Dtype::kFloat32, 1);
   const auto describe = [&](int branch, AttentionForward& attention) {
     layer.describe(branch, attention);
-    attention.o = layer.batch.queries.of(of_branch(outputs, branch));
-    attention.stats = layer.batch.queries.of(of_branch(stats, branch));
+    attention.o = layer.batch.queries.result(builder, of_branch(outputs, branch));
+    attention.stats = layer.batch.queries.result(builder, of_branch(stats, branch), -INFINITY);
   };
 
   const auto compressed = std::make_shared<AttentionForward>();
@@ -240,17 +242,15 @@ Gradients differentiate_branch(Lowering& op, const Layer& layer, int branch) {
   const auto for_keys = [&](std::string_view port) {
     Dims dims = op.dims(port);
     dims[kTokenAxis] = keys.tokens;
-    View view = temporary(builder, Dtype::kFloat32, dims);
-    if (branch == kCompressed && keys.starts) builder.store(builder.constant(0, Dtype::kFloat32), view);  // The gaps.
-    return view;
+    return temporary(builder, Dtype::kFloat32, dims);
   };
   const View d_k = for_keys("K");
   const View d_v = for_keys("V");
   const auto run = [&](const auto& anchor) {
     anchor->d_o = queries.of(d_o);
-    anchor->d_q = queries.of(d_q);
-    anchor->d_k = keys.of(d_k);
-    anchor->d_v = keys.of(d_v);
+    anchor->d_q = queries.result(builder, d_q);
+    anchor->d_k = keys.result(builder, d_k);
+    anchor->d_v = keys.result(builder, d_v);
     builder.run(anchor);
   };
 

@@ -1,4 +1,6 @@
 // Scores by which keys are chosen: the indexer's, and the attention that keys got, which trains it.
+#include <cmath>
+
 #include "graph/ops/sparse/passes.h"
 
 namespace treadle {
@@ -49,7 +51,8 @@ void decompose_scores(Lowering& op) {
   const Batch batch = Batch::of(op);
   const auto anchor = std::make_shared<ListedScores>();
   lower_inputs(op, *anchor, batch);
-  anchor->scores = batch.queries.of(op.destination("SCORES"));
+  anchor->scores = batch.queries.result(op.builder(), op.destination("SCORES"),
+                                        anchor->weighting == Weighting::kIndexer ? -INFINITY : 0);
   op.builder().run(anchor);
 }
 
@@ -66,7 +69,7 @@ void infer_choice(Inference& op) {
 void decompose_choice(Lowering& op) {
   Builder& builder = op.builder();
   const Batch batch = Batch::of(op);
-  Value counts = batch.queries.for_tokens(batch.keys.length(builder));
+  Value counts = select(batch.queries.is_used(builder), batch.queries.for_tokens(batch.keys.length(builder)), 0);
   if (const int64_t ratio = bounded(op, "causal_ratio", 0, 0); ratio > 0)
     counts = minimum(counts, causal_counts(builder, batch, ratio));
   if (op.has("COUNTS")) counts = minimum(counts, cast(op.raw("COUNTS"), Dtype::kInt32));
@@ -95,9 +98,9 @@ void decompose_backward(Lowering& op) {
   const View d_weights = temporary(builder, Dtype::kFloat32, op.dims("WEIGHTS"));
   lower_inputs(op, *anchor, batch);
   anchor->d_scores = batch.queries.of(cast(op.raw("dSCORES"), Dtype::kFloat32));
-  anchor->d_row_terms = batch.queries.of(d_weights);
-  anchor->d_q = batch.queries.of(op.destination("dQ"));
-  anchor->d_k = batch.keys.of(op.destination("dK"));
+  anchor->d_row_terms = batch.queries.result(builder, d_weights);
+  anchor->d_q = batch.queries.result(builder, op.destination("dQ"));
+  anchor->d_k = batch.keys.result(builder, op.destination("dK"));
   anchor->total_keys = batch.keys.tokens;
   builder.run(anchor);
   op.out("dWEIGHTS", builder.load(d_weights));

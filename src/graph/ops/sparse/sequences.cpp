@@ -78,6 +78,11 @@ TokenTensor Sequences::of(View view) const {
   return {std::move(view), starts, token_stride};
 }
 
+TokenTensor Sequences::result(Builder& builder, const View& view, double unused) const {
+  if (starts) builder.store(builder.constant(unused, Dtype::kFloat32), view);
+  return of(view);
+}
+
 Value Sequences::length(Builder& builder) const {
   const Value capacity = builder.integer_parameter(lengths.capacity, Dtype::kInt32);
   if (!lengths.values) return broadcast(capacity, {count});
@@ -101,6 +106,11 @@ Value Sequences::for_tokens(Value of_sequences) const {
 Value Sequences::place(Builder& builder) const {
   const Value token = builder.coordinate({1, 1, tokens, 1}, kTokenAxis);
   return starts ? token - for_tokens(start(builder)) : token;
+}
+
+Value Sequences::is_used(Builder& builder) const {
+  const Value own = place(builder);
+  return own >= 0 && own < for_tokens(length(builder));
 }
 
 Batch Batch::of(Lowering& op) {

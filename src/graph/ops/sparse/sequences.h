@@ -15,6 +15,8 @@ struct Sequences {
   /// A tensor of these tokens, as anchors take it.
   TokenTensor of(View view) const;
   TokenTensor of(Value value) const { return of(value.builder->stored(value)); }
+  /// The same for an anchor's result. Packed tokens that are in no sequence get `unused`.
+  TokenTensor result(Builder& builder, const View& view, double unused = 0) const;
 
   // The values are int32. Those of sequences have dims [count], and those of tokens broadcast to [batch, 1, tokens, 1].
   Value length(Builder& builder) const;
@@ -23,6 +25,8 @@ struct Sequences {
   Value for_tokens(Value of_sequences) const;
   /// Of each token, within its sequence.
   Value place(Builder& builder) const;
+  /// Whether each token is in a sequence.
+  Value is_used(Builder& builder) const;
 };
 
 struct Batch {
