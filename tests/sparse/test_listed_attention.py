@@ -87,6 +87,7 @@ SLOW_CASES = {
     "latent_fp16": Case(((4, 300),), heads=128, entries=200, dtype=F16, has_sinks=True, spread=8, **LATENT),
     "shared_512": Case(heads=16, entries=100, **LATENT | {"features": 512}),
     "fp32": Case(dtype=F32, features=130, value_features=70, heads=66, key_heads=1),
+    "long_lists": Case(((2, 2300),), heads=16, key_heads=1, entries=2048, block_size=1),
     "many": Case(((150, 150),) * 2, heads=16, key_heads=1, entries=4, is_causal=True),
 }
 

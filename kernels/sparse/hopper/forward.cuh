@@ -2,7 +2,7 @@
 // heads that are too large for attention/hopper/forward.cuh, as MLA's are. A tile is 64 rows of heads that share keys.
 //
 // Config has the sizes of a tile (kKeys, kFeatures, kValueFeatures), kStages, kConsumers, kBlocksPerSm, kSharesValues,
-// the Element type, and these policies:
+// kFillsTiles, the Element type, and these policies:
 //   Keys         ListedKeys or BandKeys
 //   Schedule     hopper::WholeTiles or hopper::SplitTiles
 //   OutputStore  as in attention/hopper/store.cuh

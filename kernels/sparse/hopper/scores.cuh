@@ -2,7 +2,7 @@
 // rows of the product and heads its columns, so that the sum stays within four lanes.
 //
 // Config: Element, kWeighting, kFeatures, kStages, kHeads (a power of two that pads a group), kQueries of a warpgroup,
-// kWarpgroups, kBlocksPerSm. With indices, a block has one query.
+// kWarpgroups, kBlocksPerSm, kFillsTiles. With indices, a block has one query.
 #pragma once
 
 #include "sparse/hopper/gather.cuh"
