@@ -86,18 +86,39 @@ class TapLoader : public ImageLoader<T> {
 };
 
 /// `a` is the result's gradient, and `b` the image. Each panel of a tile's columns has one tap.
+///
+/// Where a box overhangs the result, TMA gives zeros for the gradient but real pixels for the image, and 0 x NaN would
+/// spoil a tap that never meets them. So a second warp waits for the image of such a box, and clears those pixels.
 template <class T>
 class GradientLoader : public ImageLoader<T> {
  public:
+  static constexpr int kWarps = 2;
+  static constexpr int kCopiers = 1;
   static constexpr int kRegisters = 72;
 
-  using ImageLoader<T>::ImageLoader;
+  struct Storage {
+    static constexpr int kBytes = kGradientStorageBytes;
+    static constexpr int kAlignment = sizeof(uint64_t);
+    uint32_t address;
 
-  TREADLE_DEVICE void load(Ring<T>& ring, const Work& work, int) const {
-    T::for_each_pair([&](int plane_of_a, int plane_of_b) { load_planes(ring, work, plane_of_a, plane_of_b); });
+    /// The barrier on which the image of an overhanging box lands.
+    TREADLE_DEVICE uint32_t landed(int stage) const { return address + stage * kAlignment; }
+    TREADLE_DEVICE void initialize() const {
+      for (int stage = 0; stage < T::kStages; ++stage) ptx::mbarrier_init(landed(stage), 1);
+    }
+  };
+
+  TREADLE_DEVICE GradientLoader(const ConvolutionParams& params, int rank, Storage storage)
+      : ImageLoader<T>(params, rank), storage_(storage) {}
+
+  TREADLE_DEVICE void load(Ring<T>& ring, const Work& work, int warp) {
+    T::for_each_pair([&](int plane_of_a, int plane_of_b) {
+      warp == 0 ? load_planes(ring, work, plane_of_a, plane_of_b) : clear_overhangs(ring, work);
+    });
   }
 
  private:
+  using Zeros = Vec<uint32_t, 4>;
   static constexpr int kPanels = T::TileB::Shared::kPanels;
   static constexpr int kPanelColumns = T::TileB::Shared::kPanelColumns;
 
@@ -121,21 +142,54 @@ class GradientLoader : public ImageLoader<T> {
       for (int axis = 0; axis < kSpatialAxes; ++axis) panels[i].along(axis) += offsets.along[axis];
     }
 
+    for_each_box(ring, work, [&](const Pixel& box, int, Stage stage, bool overhangs) {
+      if (!ptx::elect_one()) return;
+      constexpr int kGradientBytes = T::TileA::Shared::kBytes, kImageBytes = T::TileB::Shared::kBytes;
+      const uint32_t image_barrier = overhangs ? storage_.landed(stage) : stage.full;
+      ptx::mbarrier_arrive_expect_bytes(stage.full, kGradientBytes + (overhangs ? 0 : kImageBytes));
+      if (overhangs) ptx::mbarrier_arrive_expect_bytes(image_barrier, kImageBytes);
+      this->copy_box(0, ring.a[stage], gradient.moved<false>(p, box), stage.full);
+#pragma unroll
+      for (int i = 0; i < kPanels; ++i) {
+        const auto panel = ring.b[stage].template columns<kPanelColumns>(i * kPanelColumns);
+        this->copy_box(1, panel, panels[i].template moved<true>(p, box), image_barrier);
+      }
+    });
+  }
+
+  TREADLE_DEVICE void clear_overhangs(Ring<T>& ring, const Work& work) {
+    const WindowParams& p = this->windows();
+    for_each_box(ring, work, [&](const Pixel&, int depth, Stage stage, bool overhangs) {
+      if (overhangs) {
+        ptx::mbarrier_wait(storage_.landed(stage), parities_ >> stage & 1);
+        parities_ ^= 1 << stage;
+#pragma unroll 1
+        for (int row = ptx::lane_index(); row < T::kBlockDepth; row += kWarpThreads) {
+          if (!Pixel::numbered<kDepthBoxBits>(p, depth + row).overhangs(p)) continue;
+#pragma unroll
+          for (int column = 0; column < T::kTileColumns; column += sizeof(Zeros) / sizeof(typename T::ElementB))
+            ptx::store_shared(ring.b[stage].address_of(row, column), Zeros{});
+        }
+        matmul::hand_over(stage);
+      } else {
+        ptx::sync_warp();  // Or a slow lane could miss a whole lap of the ring.
+        if (ptx::lane_index() == 0) ring.pipeline.commit(stage);
+      }
+    });
+  }
+
+  /// Calls visit(the box's first pixel, its number, a free stage, whether the box overhangs).
+  template <class Visit>
+  TREADLE_DEVICE void for_each_box(Ring<T>& ring, const Work& work, Visit visit) const {
+    const WindowParams& p = this->windows();
     Pixel box = Pixel::numbered<kDepthBoxBits>(p, work.first_depth);
 #pragma unroll 1
-    for (int block = 0; block < work.blocks; ++block, box.advance(p)) {
-      const Stage stage = ring.pipeline.acquire();
-      if (ptx::elect_one()) {
-        ptx::mbarrier_arrive_expect_bytes(stage.full, (T::kTileRows + T::kTileColumns) * matmul::kDepthBytes);
-        this->copy_box(0, ring.a[stage], gradient.moved<false>(p, box), stage.full);
-#pragma unroll
-        for (int i = 0; i < kPanels; ++i) {
-          const auto panel = ring.b[stage].template columns<kPanelColumns>(i * kPanelColumns);
-          this->copy_box(1, panel, panels[i].template moved<true>(p, box), stage.full);
-        }
-      }
-    }
+    for (int block = 0; block < work.blocks; ++block, box.advance(p))
+      visit(box, work.first_depth + block * T::kBlockDepth, ring.pipeline.acquire(), box.last_of_box(p).overhangs(p));
   }
+
+  Storage storage_;
+  uint32_t parities_ = 0;  ///< A bit for each stage's barrier.
 };
 
 struct BoxRows : PixelRows {

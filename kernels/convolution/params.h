@@ -46,6 +46,8 @@ struct ImageParams {
   int plane_step;  ///< Along the samples.
 };
 
+inline constexpr int kGradientStorageBytes = matmul::kMaxStages * sizeof(uint64_t);
+
 /// A patch is all that the windows of a box cover. Its tensor map is over (row, two spatial axes, channel, sample).
 struct PatchParams {
   int bytes;

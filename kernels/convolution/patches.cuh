@@ -62,7 +62,7 @@ class PatchLoader : public ImageLoader<T> {
             ptx::mbarrier_arrive_expect_bytes(stage.full, filter.lines * matmul::kDepthBytes);
             this->template copy<T::kMajorB>(ring.b[stage], filter, depth, stage.full);
           }
-          unfold(ring.a[stage], window, depth, warp, stage);
+          unfold(ring.a[stage], window, depth, warp, stage, false);
         }
       });
     } else {
@@ -75,7 +75,11 @@ class PatchLoader : public ImageLoader<T> {
           const Pixel box = Pixel::numbered<kBoxBits>(this->windows(), depth);
           this->copy_box(0, ring.a[stage], Coordinates{{work.row}}.moved<false>(this->windows(), box), stage.full);
         }
-        with_patch(depth, warp, [&](uint32_t window) { unfold(ring.b[stage], window, work.column, warp, stage); });
+        // The gradient of a pixel that overhangs is zero, but 0 x NaN is not.
+        const bool is_blank =
+            Pixel::numbered<kBoxBits>(this->windows(), depth + own_pixel()).overhangs(this->windows());
+        with_patch(depth, warp,
+                   [&](uint32_t window) { unfold(ring.b[stage], window, work.column, warp, stage, is_blank); });
       }
     }
   }
@@ -168,13 +172,13 @@ class PatchLoader : public ImageLoader<T> {
   /// Fills the tile's columns with the windows' elements from `first` on. Past their end, the depth gets zeros; columns
   /// are left as they are, since their sums are dropped.
   template <class Tile>
-  TREADLE_DEVICE void unfold(Tile tile, uint32_t window, int first, int warp, Stage stage) const {
+  TREADLE_DEVICE void unfold(Tile tile, uint32_t window, int first, int warp, Stage stage, bool is_blank) const {
 #pragma unroll 1
     for (int column = warp * kWarpThreads / kPixels * kStretch; column < Tile::kColumns;
          column += kWarpgroupThreads / kPixels * kStretch) {
       const int count = window_elements() - first - column;
       if (!kIsForward && count <= 0) break;
-      Words words = count > 0 ? read_stretch(window, first + column) : Words{};
+      Words words = count > 0 && !is_blank ? read_stretch(window, first + column) : Words{};
       if (kIsForward && count > 0 && count < kStretch) {
 #pragma unroll
         for (int i = 0; i < Words::kCount; ++i) words[i] &= 2 * i + 1 < count ? ~0U : 2 * i < count ? 0xFFFFU : 0;

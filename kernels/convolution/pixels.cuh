@@ -44,6 +44,22 @@ struct Pixel {
     }
   }
 
+  /// Whether it lies past the result's far edges, in a pass without phases. Its window may still lie on the image.
+  TREADLE_DEVICE bool overhangs(const WindowParams& p) const {
+    bool beyond = false;
+#pragma unroll
+    for (int axis = 0; axis < kSpatialAxes; ++axis) beyond |= positions[axis] >= p.axes[axis].extent;
+    return beyond;
+  }
+
+  /// Of the box whose first pixel this is.
+  TREADLE_DEVICE Pixel last_of_box(const WindowParams& p) const {
+    Pixel last = *this;
+#pragma unroll
+    for (int axis = 0; axis < kPixelAxes; ++axis) last.positions[axis] += (1 << p.boxes[axis].bits) - 1;
+    return last;
+  }
+
   TREADLE_DEVICE const Phase& phase(const WindowParams& p, int axis) const { return p.axes[axis].phases[phases[axis]]; }
 };
 

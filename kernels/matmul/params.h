@@ -138,6 +138,7 @@ struct RoutingParams {
 
 inline constexpr int kConsumers = 2;  ///< Warpgroups.
 inline constexpr int kConsumerWarps = 4 * kConsumers;
+inline constexpr int kMaxStages = 12;
 inline constexpr int kDepthBytes = 128;  ///< Of one stage.
 /// The epilogue works on one warp's part of the tile a chunk at a time.
 inline constexpr int kChunkRows = 16;

@@ -32,6 +32,7 @@ PATCHES = {"forward": "hopper_convolution_patches", "weight_gradient": "hopper_c
         Layer((2, 64, 4, 5, 6), 32, (2, 3, 2), padding=1, stride=(2, 1, 2)),
         Layer((3, 128, 3, 4, 5), 128, (2, 2, 2), padding=1, groups=2),
         Layer((3, 48, 3, 4, 5), 32, (2, 1, 2), groups=2),
+        Layer((1, 64, 61, 61), 64, (2, 2), stride=8),
         Layer((1, 64, 1, 1), 64, (3, 3), padding=1),
     ],
     ids=str,
@@ -119,6 +120,30 @@ def test_an_infinity_reaches_only_the_windows_and_the_group_that_hold_it(device,
     y = g.conv_fprop(g.input(laid_out(x, "nhwc")), g.input(laid_out(w, "nhwc")), [3, 3], [2, 2], [1, 1])
     expected = Convolution(x.shape, w.shape, [3, 3], [3, 3], [2, 2], [1, 1]).forward(exact(x), exact(w))
     for name, result in runs(device, slow, g, g.output(y, np.float32), plan=plan):
+        assert_equal(result, expected, name)
+
+
+@pytest.mark.parametrize(
+    ("image", "stride", "plan"),
+    [
+        ((3, 3, 21, 27), 2, PATCHES["weight_gradient"]),
+        ((3, 64, 23, 21), 1, BOXES["weight_gradient"]),
+        ((2, 64, 15, 12), 2, BOXES["weight_gradient"]),
+        ((1, 64, 7, 9, 5), 1, BOXES["weight_gradient"]),
+    ],
+    ids=str,
+)
+def test_an_infinity_at_the_far_edges_reaches_only_the_taps_that_meet_it(device, slow, image, stride, plan):
+    rank = len(image) - 2
+    shape, settings = (136, image[1], *[3] * rank), ([0] * rank, [stride] * rank, [1] * rank)
+    reference = Convolution(image, shape, settings[0], *settings)
+    x, dy = np.ones(image, BF16), np.ones(reference.result, BF16)
+    for axis in range(rank):
+        np.moveaxis(x[:, axis], 1 + axis, 0)[-1] = np.inf
+    g = device.graph()
+    dw = g.conv_wgrad(g.input(laid_out(x, "nhwc")), g.input(laid_out(dy, "nhwc")), *settings).set_dim(shape)
+    expected = laid_out(reference.weight_gradient(exact(x), exact(dy)), "nhwc")
+    for name, result in runs(device, slow, g, g.output(dw, np.float32, like=expected), plan=plan):
         assert_equal(result, expected, name)
 
 

@@ -68,6 +68,7 @@ Offer offer_boxes(ImplicitProduct product, const Step& step, const Target& targe
   form.header = "convolution/boxes.cuh";
   form.type = is_weight_gradient ? "convolution::BoxDepth" : "convolution::BoxRows";
   form.shapes = is_weight_gradient ? std::span(kDepthShapes) : std::span(kRowShapes);
+  form.shared_bytes = is_weight_gradient ? kGradientStorageBytes : 0;
   form.bind_factors = [=](products::Binder& binder, products::HopperParams& params, const products::HopperPlan& plan) {
     const products::Partition& partition = plan.partition;
     if (is_weight_gradient) {

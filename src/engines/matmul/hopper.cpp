@@ -43,14 +43,13 @@ bool suits(const TileShape& shape, const HopperProblem& hopper, const PackedFact
 /// Shares the shared memory between the epilogue and the ring. Returns whether there is enough. A load that the
 /// epilogue starts waits behind all of the ring's, so it is best to start them all before the main loop.
 bool fit_buffers(const HopperProblem& hopper, HopperPlan& plan) {
-  constexpr int kMostStages = 12;
   const int chunks = plan.shape.sum_registers() / static_cast<int>(plan.factors->b.size()) / (kChunkColumns / 2);
   const int two = std::min(chunks, 2);
   for (const int fewest_stages : {4, 3}) {
     for (const auto& [loads, stores] : {std::pair{chunks, 2}, {chunks, 1}, {two, 2}, {two, 1}}) {
       plan.load_buffers = loads;
       plan.store_buffers = stores;
-      for (plan.stages = kMostStages; plan.stages >= fewest_stages; --plan.stages) {
+      for (plan.stages = kMaxStages; plan.stages >= fewest_stages; --plan.stages) {
         if (plan.shared_bytes(hopper) <= hopper.target.shared_bytes_per_block) return true;
       }
     }
