@@ -55,9 +55,9 @@ class _Call:
             memory.write(self.library.ascontiguousarray(array))
             self.copies.append(memory)
             return memory.address, array.shape[-1]
-        if array.ndim == 2 and array.stride(1) == 1 and array.stride(0) >= array.shape[1]:
+        if array.ndim == 2 and array.stride(1) == 1 and array.stride(0) >= array.shape[1] and not array.is_neg():
             return array.data_ptr(), array.stride(0)
-        self.copies.append(array.contiguous())
+        self.copies.append(array.resolve_neg().contiguous())
         return self.copies[-1].data_ptr(), array.shape[-1]
 
     def compute(self, name: str, given: Any, shape: tuple[int, ...], beta: float, run: Callable[[Rows], None]) -> Any:
@@ -76,6 +76,8 @@ class _Call:
             given[...] = result
         elif rows[0] != given.data_ptr():
             given.copy_(self.copies[-1])
+        elif not given.is_inference():
+            self.library.autograd.graph.increment_version(given)  # Autograd may have saved what it held.
         return given
 
 

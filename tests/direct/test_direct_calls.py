@@ -84,6 +84,36 @@ def test_tensors_are_used_in_place_with_their_leading_dimensions(on):
         treadle.reduce_sum(a.requires_grad_())
 
 
+@pytest.mark.devices("cpu", "cuda")
+def test_a_result_may_lie_between_the_rows_of_an_input_but_not_on_them(on, rng):
+    torch = pytest.importorskip("torch")
+    outcomes = set()
+    for _ in range(200):
+        memory, marks = torch.ones(64, **on), torch.zeros(64, dtype=torch.int32)
+        m, n, k = rng.integers(1, 4, 3).tolist()
+        places = [((m, width), (int(rng.integers(6, 9)), 1), int(rng.integers(16))) for width in (k, n)]
+        for place in places:
+            marks.as_strided(*place).add_(1)
+        a, c = (memory.as_strided(*place) for place in places)
+        outcomes.add(overlaps := bool(marks.max() > 1))
+        if overlaps:
+            with pytest.raises(ValueError, match="cannot overwrite an input"):
+                treadle.sgemm(a, torch.ones(k, n, **on), c)
+        else:
+            assert (treadle.sgemm(a, torch.ones(k, n, **on), c) == k).all()
+    assert outcomes == {False, True}
+
+
+@pytest.mark.devices("cpu", "cuda")
+def test_lazy_negation_and_saved_tensors_are_respected(on):
+    torch = pytest.importorskip("torch")
+    a, c, weight = (torch.ones(2, 2, **on) for _ in range(3))
+    loss = (weight.requires_grad_() * c).sum()
+    assert (treadle.sgemm(a._neg_view(), a, c) == -2).all()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def test_threads_and_more_sizes_than_are_remembered(on):
     def total(n):
         return treadle.reduce_sum(np.ones(n, np.float32), **on)

@@ -55,7 +55,7 @@ class Request:
         request = Request(ladder, "all", dict(DEFAULT_SIZES[ladder]), "fp32")
         for word in filter(None, ",".join(words).split(",")):
             name, has_value, value = word.partition("=")
-            if has_value and name in request.sizes and value.isdecimal() and int(value) > 0:
+            if has_value and name in request.sizes and value.isdecimal() and 0 < int(value) < 1 << 63:
                 request.sizes[name] = int(value)
             elif has_value:
                 raise ValueError(f"'{word}' must give one of {', '.join(request.sizes)} a positive whole number")

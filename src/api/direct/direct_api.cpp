@@ -14,6 +14,36 @@ namespace {
 
 constexpr int64_t kMostElements = int64_t{1} << 48;
 
+/// The bytes of a matrix.
+struct Footprint {
+  Footprint(const void* data, const Layout& layout, int element_bytes)
+      : start(reinterpret_cast<intptr_t>(data)),
+        rows(layout.columns > 0 ? layout.rows : 0),
+        width(layout.columns * element_bytes),
+        stride(layout.stride * element_bytes) {}
+
+  int64_t row_start(int64_t row) const { return start + row * stride; }
+  int64_t first_row_ending_after(int64_t address) const {
+    return address < start + width ? 0 : (address - start - width) / stride + 1;
+  }
+
+  /// Blocks of one larger matrix may lie between each other's rows.
+  bool overlaps(const Footprint& other) const {
+    if (rows == 0 || other.rows == 0) return false;
+    for (int64_t row = first_row_ending_after(other.start); row < rows; ++row) {
+      const int64_t next = other.first_row_ending_after(row_start(row));
+      if (next >= other.rows) break;
+      if (other.row_start(next) < row_start(row) + width) return true;
+      if (stride == other.stride) break;  // The other rows fall into the same gaps.
+    }
+    return false;
+  }
+
+  int64_t start, rows, width, stride;
+};
+
+int factor_bytes(Routine routine) { return routine == Routine::kHgemm ? 2 : 4; }
+
 /// Its messages use the names of the C function's parameters.
 class Checker {
  public:
@@ -53,7 +83,10 @@ class Checker {
 
   void run(treadle_context context, Problem problem, float alpha, float beta, const void* a, const void* b, float* c,
            const char* algorithm) const {
-    if (c != nullptr && (c == a || c == b) && problem.a.columns > 0) refuse("the result cannot overwrite an input");
+    const Footprint result(c, problem.c, sizeof(float));
+    const int bytes = factor_bytes(routine_);
+    if (result.overlaps({a, problem.a, bytes}) || result.overlaps({b, problem.b, bytes}))
+      refuse("the result cannot overwrite an input");
     // As in BLAS, what is multiplied by zero is not read.
     if (alpha == 0) (routine_ == Routine::kGemv ? problem.b.columns : problem.b.rows) = problem.a.columns = 0;
     problem.has_alpha = alpha != 1 && problem.a.columns > 0;
@@ -77,7 +110,7 @@ treadle_status gemm(Routine routine, treadle_context context, int64_t m, int64_t
                     const char* algorithm) {
   return guarded([&] {
     const Checker check(routine);
-    const int bytes = routine == Routine::kHgemm ? 2 : 4;
+    const int bytes = factor_bytes(routine);
     const Problem problem{routine, check.matrix("a", a, bytes, {"m", m}, {"k", k}, {"lda", lda}),
                           check.matrix("b", b, bytes, {"k", k}, {"n", n}, {"ldb", ldb}),
                           check.matrix("c", c, sizeof(float), {"m", m}, {"n", n}, {"ldc", ldc})};
