@@ -9,7 +9,8 @@ namespace treadle::kernels::attention::portable {
 
 using namespace hopper;
 
-inline constexpr int64_t kNoRow = -1;
+/// As an offset it keeps an address on 16 bytes, which cp.async asks for even if it reads nothing.
+inline constexpr int64_t kNoRow = -8;
 
 /// Starts cp.async copies of a tile of 16-bit tokens. All kThreads threads of the block call it.
 template <class Tile, int kThreads>
