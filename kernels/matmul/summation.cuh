@@ -127,8 +127,7 @@ struct PlaneSummation {
 #pragma unroll
     for (int level = T::kLevels - 1; level > 0; --level) {
       loop.accumulate(sums, T::pairs_at(level) * work.blocks, [] {});
-      // An infinite factor makes NaN of the corrections, so only the leading product may say what it leads to.
-      loop.transform(sums, [](float sum) { return ptx::abs(sum) < float_infinity() ? sum * (1 / kPlaneRatio) : 0; });
+      loop.transform(sums, [](float sum) { return carried_to_next_level(sum); });
     }
     loop.template promote<UnitWeights>(sums, work.blocks);
     all_issued();

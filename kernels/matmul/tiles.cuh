@@ -1,6 +1,7 @@
 // How the Hopper kernel cuts a product into tiles, and where those lie in shared memory.
 #pragma once
 
+#include "matmul/planes.cuh"
 #include "matmul/scheduler.cuh"
 #include "primitives/pipeline.cuh"
 #include "primitives/wgmma.cuh"
@@ -62,9 +63,7 @@ struct Tiling : Config {
   using Sums = Band[kBands];
   using Tiles = Scheduler<Config::kTileRows, kBlockDepth, Config::kGrouping>;
 
-  /// The pairs of planes that count 2^(-8 * level) times. Those of deeper levels are beneath fp32's precision.
-  static constexpr int kLevels =
-      Config::kPlanesA + Config::kPlanesB - 1 < kMaxPlanes ? Config::kPlanesA + Config::kPlanesB - 1 : kMaxPlanes;
+  static constexpr int kLevels = kPlaneLevels<Config>;
   static TREADLE_DEVICE constexpr int first_plane_of_a(int level) { return max(0, level - Config::kPlanesB + 1); }
   static TREADLE_DEVICE constexpr int pairs_at(int level) {
     return min(level + 1, int{Config::kPlanesA}) - first_plane_of_a(level);

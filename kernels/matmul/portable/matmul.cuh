@@ -3,6 +3,7 @@
 #pragma once
 
 #include "matmul/epilogue.cuh"
+#include "matmul/planes.cuh"
 #include "matmul/portable/main_loop.cuh"
 #include "matmul/split.cuh"
 
@@ -55,10 +56,9 @@ class Matmul {
   }
 
  private:
-  /// An fp32 factor has several planes. Their products are added by Horner's rule, the smallest first.
   template <class LoopOver>
   static TREADLE_DEVICE void sum_planes(typename T::Sums& sums, LoopOver loop_over) {
-    constexpr int kLevels = min(T::kPlanesA + T::kPlanesB - 1, kMaxPlanes);
+    constexpr int kLevels = kPlaneLevels<T>;
 #pragma unroll 1
     for (int level = kLevels - 1; level >= 0; --level) {
 #pragma unroll 1
@@ -70,12 +70,11 @@ class Matmul {
     }
   }
 
-  /// An infinite factor makes NaN of the corrections, so only the leading product may say what it leads to.
   static TREADLE_DEVICE void descend(typename T::Sums& sums) {
 #pragma unroll
     for (auto& band : sums) {
 #pragma unroll
-      for (float& sum : band.values) sum = ptx::abs(sum) < float_infinity() ? sum * (1 / kPlaneRatio) : 0;
+      for (float& sum : band.values) sum = carried_to_next_level(sum);
     }
   }
 };

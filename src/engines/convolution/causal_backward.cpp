@@ -65,9 +65,8 @@ Offer offer(const Step& step, const Target& target) {
   sums.bind(binder, params.slices);
   launch.arguments.append(params);
   launches.calls.push_back({source_of(*backward, strips), std::move(launch)});
-  launches.calls.push_back(sums.finishing_call(store_of(backward->filter_gradient), 0, target));
-  if (backward->bias_gradient)
-    launches.calls.push_back(sums.finishing_call(store_of(*backward->bias_gradient), taps, target));
+  launches.calls.push_back(sums.finishing_call(store_of(backward->filter_gradient), 0));
+  if (backward->bias_gradient) launches.calls.push_back(sums.finishing_call(store_of(*backward->bias_gradient), taps));
   return offer_of(std::move(launches), strips, images, 0, static_cast<double>(3 * taps * volume(x.dims)), target);
 }
 

@@ -2,7 +2,6 @@
 #include <algorithm>
 
 #include "engines/convolution/strips.h"
-#include "engines/map/repack.h"
 #include "engines/map/terms.h"
 
 namespace treadle::depthwise {
@@ -94,9 +93,7 @@ View flat_filter(const View& filter, const Strips& strips, map::Launches& launch
     return *flat;
   AxisList order = row_major_order(rank_of(filter.dims));
   std::ranges::rotate(order, order.begin() + 1);
-  const View copy = launches.allocate(filter.dtype, filter.dims, order);
-  launches.calls.push_back(repack_call(filter, copy, target));
-  return copy.reshape(dims).value();
+  return copy_of(filter, order, launches, target).reshape(dims).value();
 }
 
 Expression body_in_order(const Expression& given, bool along_rows) {
@@ -165,7 +162,7 @@ void add_weight_gradient(const Convolution& convolution, const View& gradient, c
                                           kernel.config(StructWriter("Config"), convolution.b.dtype, gradient.dtype),
                                           "depthwise::WeightGradient<Config>"),
                             std::move(launch)});
-  launches.calls.push_back(sums.finishing_call(step.body, 0, target));
+  launches.calls.push_back(sums.finishing_call(step.body, 0));
 }
 
 std::string obstacle_of(const Convolution& convolution, const Step& step) {

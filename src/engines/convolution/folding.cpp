@@ -4,7 +4,6 @@
 #include <algorithm>
 
 #include "engines/convolution/strips.h"
-#include "engines/map/repack.h"
 
 namespace treadle::depthwise {
 namespace {
@@ -72,9 +71,7 @@ Offer offer(const Step& step, const Target& target) {
 
   map::Launches launches;
   const auto copied = [&](const View& view) {
-    View copy = launches.allocate(dtype, view.dims, channels_last_order(rank_of(view.dims)));
-    launches.calls.push_back(repack_call(view, copy, target));
-    return copy;
+    return copy_of(view, channels_last_order(rank_of(view.dims)), launches, target);
   };
   const View gradient = map::has_vectors(convolution->a, 1, kPieceElements) ? convolution->a : copied(convolution->a);
   const Dims flat{filters, channels, geometry.taps()};

@@ -68,13 +68,17 @@ int Strips::channel_lanes() const {
   return along_rows ? 1 : std::min(kLineBytes / (channels * element_bytes), map::kWarpThreads);
 }
 
+View copy_of(const View& view, const AxisList& order, map::Launches& launches, const Target& target) {
+  View copy = launches.allocate(view.dtype, view.dims, order);
+  launches.calls.push_back(repack_call(view, copy, target));
+  return copy;
+}
+
 View laid_out_like(const View& image, const View& model, map::Launches& launches, const Target& target) {
   if (has_contiguous_rows(image) == has_contiguous_rows(model) || image.dims.back() == 1) return image;
   const int rank = rank_of(image.dims);
-  View copy = launches.allocate(image.dtype, image.dims,
-                                has_contiguous_rows(model) ? row_major_order(rank) : channels_last_order(rank));
-  launches.calls.push_back(repack_call(image, copy, target));
-  return copy;
+  return copy_of(image, has_contiguous_rows(model) ? row_major_order(rank) : channels_last_order(rank), launches,
+                 target);
 }
 
 Offer offer_of(map::Launches launches, const Strips& strips, const std::vector<View>& images, int64_t other_bytes,
@@ -119,13 +123,13 @@ void SlicedSums::bind(Binder& binder, SliceParams& params) const {
   binder.bind(params.sums, sums_.address(), 16);
 }
 
-KernelCall SlicedSums::finishing_call(Expression tail, int64_t first, const Target& target) const {
+KernelCall SlicedSums::finishing_call(Expression tail, int64_t first) const {
   Dims dims = padded_to_rank(tail.dims, rank_of(tail.dims) + 1);
   tail.dims = dims;
   for (Operand& operand : tail.operands) operand.view = operand.view.broadcast_to(dims);
   dims[0] = sums_.dims[0];
   const View slices = sums_.slice(2, first, volume(tail.dims) / sums_.dims[1]).reshape(dims).value().broadcast_to(dims);
-  return map::finishing_call({slices}, {{0, Reducer::kSum, Dtype::kFloat32}}, tail, target);
+  return map::finishing_call({slices}, {{0, Reducer::kSum, Dtype::kFloat32}}, tail);
 }
 
 }  // namespace treadle::depthwise

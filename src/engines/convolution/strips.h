@@ -42,6 +42,9 @@ inline bool has_short_rows(const View& image) {
   return image.dims.back() == 1 || bytes_of(image.dtype, image.strides.back()) <= kLargestCount;
 }
 
+/// A copy in scratch memory, with its axes in `order`.
+View copy_of(const View& view, const AxisList& order, map::Launches& launches, const Target& target);
+
 /// `image`, or a copy of it if only one of it and `model` has contiguous rows.
 View laid_out_like(const View& image, const View& model, map::Launches& launches, const Target& target);
 
@@ -59,7 +62,7 @@ class SlicedSums {
   Launch launch() const;
   void bind(Binder& binder, SliceParams& params) const;
   /// Adds up the sums from `first` on. They are anchor 0 of `tail`, whose first axis is the channels.
-  KernelCall finishing_call(Expression tail, int64_t first, const Target& target) const;
+  KernelCall finishing_call(Expression tail, int64_t first) const;
 
  private:
   SliceParams params_{};

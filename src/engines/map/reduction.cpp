@@ -139,11 +139,11 @@ void add_reduction(const Expression& body, const Reduction& reduction, const Tar
   const int first_reduced = kernel.fastest == Fastest::kKept ? 0 : kernel.kept_rank;
   const std::vector<View> states = kernel.store_states(first_reduced, kernel.reduced_axes(), kernel.splits, launches);
   launches.calls.push_back(call_of(kernel, "reduce_split"));
-  launches.calls.push_back(finishing_call(states, kernel.inputs, tail, target));
+  launches.calls.push_back(finishing_call(states, kernel.inputs, tail));
 }
 
 KernelCall finishing_call(const std::vector<View>& states, const std::vector<Reduction::Input>& inputs,
-                          const Expression& tail, const Target& /*target*/) {
+                          const Expression& tail) {
   Expression body{states.front().dims};
   auto state = states.begin();
   for (int i = 0; i < std::ssize(inputs); ++i) {

@@ -10,6 +10,6 @@ void add_reduction(const Expression& body, const Reduction& reduction, const Tar
 
 /// Combines the states that TeamKernel::store_states laid out, and runs a tail over the dims after their first axis.
 KernelCall finishing_call(const std::vector<View>& states, const std::vector<Reduction::Input>& inputs,
-                          const Expression& tail, const Target& target);
+                          const Expression& tail);
 
 }  // namespace treadle::map

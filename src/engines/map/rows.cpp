@@ -181,7 +181,7 @@ class RowPlanner {
     auto first = states.begin();
     for (const Reduction* reduction : stacked_) {
       const auto end = first + std::ssize(reduction->inputs);
-      launches_.calls.push_back(finishing_call({first, end}, reduction->inputs, reduction->tail, target_));
+      launches_.calls.push_back(finishing_call({first, end}, reduction->inputs, reduction->tail));
       first = end;
     }
   }
