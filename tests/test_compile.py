@@ -62,8 +62,10 @@ QUICK_PORTABLE_GRAPHS = ["matmul_large", "attention_causal", "attention_backward
 SLOW_PORTABLE_GRAPHS = [
     *("matmul_fp32", "matmul_fp8", "epilogue_bias_gelu", "epilogue_swiglu", "moe_forward", "gemm_ladder_fp32"),
     *("attention_d64", "attention_d256", "attention_decode", "attention_backward_d64", "gemm_ladder_fp16"),
-    *("gemm_ladder_tf32", "sum_ladder_fp32"),
+    *("gemm_ladder_tf32", "sum_ladder_fp32", "convolution_data_gradient_folding", "depthwise_three"),
+    *("causal_conv1d_rows", "causal_conv1d_channels"),
 ]
+PORTABLE_KERNELS = "(portable|ladder|folding|depthwise|causal)_"
 
 
 @pytest.mark.parametrize("arch", [80, 89, 100, 120])
@@ -75,9 +77,9 @@ def test_portable_kernels_compile_and_fit(graph, arch, slow):
     plans = explain(graph, 13, f"--sm={arch}", *["--every-plan"] * slow)
     # In fp32, FFMA is faster than six products on small tensor cores.
     best = "".join(plans) if graph == "matmul_fp32" else plans[0]
-    assert re.search(r"^step .* runs on (portable|ladder)_", best, re.MULTILINE), plans[0]
+    assert re.search(f"^step .* runs on {PORTABLE_KERNELS}", best, re.MULTILINE), plans[0]
     for complaint in (complaint for plan in plans for complaint in complaints(plan)):
-        if not re.search(": (portable|ladder)_", complaint):
+        if not re.search(f": {PORTABLE_KERNELS}", complaint):
             continue
         assert "portable_attention" in complaint and int(re.search(r"(\d+) bytes spill stores", complaint)[1]) <= 32
     shared_bytes = re.findall(r"(\d+) bytes of shared memory", "".join(plans))
