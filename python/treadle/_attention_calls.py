@@ -1,6 +1,5 @@
 """What the original's block-sparse, Flex and HSTU entry points share: explicit calls of one PyTorch op's two passes."""
 
-import contextlib
 import inspect
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .api_base import TupleDict, _torch_stream
+from .api_base import TupleDict
 from .torch import masked_attention
 
 _DEFAULTS = dict.fromkeys(inspect.signature(masked_attention.forward.allocate).parameters) | {
@@ -19,15 +18,6 @@ _DEFAULTS = dict.fromkeys(inspect.signature(masked_attention.forward.allocate).p
     "bottom_right": True,
     "deterministic": False,
 }
-
-
-def on_stream(stream: Any, tensor: Tensor) -> Any:
-    """`stream` is PyTorch's, a CUstream, or None for the current one."""
-    if stream is None or not tensor.is_cuda:
-        return contextlib.nullcontext()
-    return torch.cuda.stream(
-        stream if isinstance(stream, torch.cuda.Stream) else _torch_stream(int(stream), tensor.device)
-    )
 
 
 def forward(named: dict[str, Any]) -> tuple[Tensor, Tensor]:

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from . import _attention_calls as calls
+from .api_base import on_stream
 from .torch.attention_op import fold_lse_gradient
 from .torch.checks import require_axes, require_shape
 from .torch.masked_attention import Packing, block_map_of_intervals, block_sparse_attention, unpack_intervals
@@ -113,7 +114,7 @@ class FlexAttentionFwd(calls.Compiled):
         softmax_scale: float | None = None,
         current_stream: Any = None,
     ) -> None:
-        with calls.on_stream(current_stream, q_tensor):
+        with on_stream(current_stream, q_tensor.device):
             output, lse = calls.forward(mask_plan.problem(q_tensor, k_tensor, v_tensor, softmax_scale))
             calls.deliver([*mask_plan.turned(output), lse], o_tensor=o_tensor, lse_tensor=lse_tensor)
 
@@ -142,7 +143,7 @@ class FlexAttentionBwd(calls.Compiled):
     ) -> None:
         problem = mask_plan.problem(q_tensor, k_tensor, v_tensor, softmax_scale) | {"deterministic": self.deterministic}
         gradient, output = mask_plan.turned(do_tensor, o_tensor)
-        with calls.on_stream(current_stream, q_tensor):
+        with on_stream(current_stream, q_tensor.device):
             if dlse_tensor is not None:
                 gradient, output, _ = fold_lse_gradient(dlse_tensor, gradient, output, lse_tensor)
             found = mask_plan.turned(*calls.backward(gradient, output, lse_tensor, problem))

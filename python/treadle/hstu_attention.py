@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from . import _attention_calls as calls
-from .api_base import Parameters, TupleDict
+from .api_base import Parameters, TupleDict, on_stream
 from .torch.checks import require_axes
 from .torch.masked_attention import unpack_intervals
 
@@ -31,7 +31,7 @@ def hstu_attention_forward(
     stream: Any = None,
 ) -> TupleDict:
     """silu(alpha q k^T) v / scaling_seqlen, within a window at the bottom right, or the intervals of `func_tensor`."""
-    with calls.on_stream(stream, q_tensor):
+    with on_stream(stream, q_tensor.device):
         packing = (cu_seqlens_q_tensor, cu_seqlens_k_tensor, max_seqlen_q, max_seqlen_k)
         problem = _problem(q_tensor, k_tensor, v_tensor, *packing, window_size, alpha, scaling_seqlen, func_tensor)
         if paged_kv_tensor is not None:
@@ -61,7 +61,7 @@ def hstu_attention_backward(
     dv_tensor: Tensor | None = None,
 ) -> TupleDict:
     """The gradients of hstu_attention_forward."""
-    with calls.on_stream(stream, q_tensor):
+    with on_stream(stream, q_tensor.device):
         packing = (cu_seqlens_q_tensor, cu_seqlens_k_tensor, max_seqlen_q, max_seqlen_k)
         problem = _problem(q_tensor, k_tensor, v_tensor, *packing, window_size, alpha, scaling_seqlen, func_tensor)
         unread = q_tensor.new_empty(0)
@@ -115,7 +115,7 @@ class HSTUFwdSm100(_Pass):
     def execute(self, *arguments: Any, **named: Any) -> None:
         keywords = self._keywords(arguments, named)
         target = keywords.pop("o_tensor")
-        with calls.on_stream(keywords["stream"], target):
+        with on_stream(keywords["stream"], target.device):
             calls.deliver(list(hstu_attention_forward(**keywords)), o_tensor=target)
 
 
