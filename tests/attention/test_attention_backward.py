@@ -37,6 +37,12 @@ def test_the_last_keys_finish_the_gradient_of_the_queries(device, ragged, band, 
     )
 
 
+@hoppers_plans
+def test_the_first_of_two_launches_finishes_the_gradient_of_the_queries(device):
+    problem = Problem(130, 300, batch=1, size=192, v_size=128, score_mod=SOFT_CAP, deterministic=True)
+    check_backward(device, problem, "64x128_ordered_lean_finishing")
+
+
 @pytest.mark.parametrize("deterministic", [True, pytest.param(False, marks=slow)])
 @pytest.mark.parametrize(("k_heads", "v_heads"), [(2, 2), (1, 1), pytest.param(2, 3, marks=slow)])
 def test_grouped_heads(device, k_heads, v_heads, deterministic):

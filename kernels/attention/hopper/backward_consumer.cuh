@@ -215,7 +215,7 @@ class BackwardConsumer {
   }
 
   TREADLE_DEVICE void deliver(const Tile& tile, const Walk& walk, typename Part::Sums& d_q) {
-    if constexpr (Config::kFinishesQueries) {
+    if constexpr (kForKeys && Config::kFinishesQueries) {
       if (walk.template has_last_turn<Config::kQueries>(p_, tile)) {
         if (walk.template turn<Config::kQueries>(p_, tile) > 0) query_sums_.add_earlier_to(d_q);
 #pragma unroll
