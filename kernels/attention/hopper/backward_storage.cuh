@@ -1,7 +1,7 @@
 // The backward kernel's shared memory. The host's Tiling counts the same.
 #pragma once
 
-#include "attention/hopper/block_lists.cuh"
+#include "attention/hopper/listed_walks.cuh"
 #include "attention/hopper/loader.cuh"
 #include "attention/hopper/query_sums.cuh"
 #include "attention/hopper/store.cuh"
@@ -52,6 +52,11 @@ struct BackwardStorage {
   using AllQuerySums = Staged<QuerySums, kBackwardConsumers>;
   using Tiles =
       Mailbox<typename Config::Walk::Tile, kConsumerWarps + (kHasSenders ? kBackwardConsumers : 0), Config::kIsLean>;
+
+  static_assert(kBackwardConsumers * QuerySums::kBarrierBytes + Tiles::kBytes + Rendezvous::kBytes +
+                    Pipe<Config::kKeyStages>::kBytes + Pipe<Config::kValueStages>::kBytes +
+                    Pipe<Config::kQueryStages>::kBytes + Pipe<Config::kGradientStages>::kBytes <=
+                kSmallSharedBytes);
 
   SharedAllocator allocator;
   Keys k = allocator.take<Keys>();

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/hopper/bias.cuh"
-#include "attention/hopper/block_lists.cuh"
+#include "attention/hopper/listed_walks.cuh"
 #include "attention/hopper/loader.cuh"
 #include "attention/hopper/store.cuh"
 #include "primitives/wgmma.cuh"

@@ -57,7 +57,8 @@ class StagedQuerySums {
  public:
   static constexpr bool kHasSender = true;
   static constexpr int kAlignment = Buffer::kAlignment;
-  static constexpr int kBytes = Buffer::kBytes + Pipe::kBytes + ReturnPipe::kBytes;
+  static constexpr int kBarrierBytes = Pipe::kBytes + ReturnPipe::kBytes;
+  static constexpr int kBytes = Buffer::kBytes + kBarrierBytes;
 
   TREADLE_DEVICE explicit StagedQuerySums(uint32_t address)
       : buffer_{address}, pipe_(address + Buffer::kBytes), return_pipe_(address + Buffer::kBytes + Pipe::kBytes) {}
@@ -145,6 +146,7 @@ class DirectQuerySums {
  public:
   static constexpr bool kHasSender = false;
   static constexpr int kAlignment = 1;
+  static constexpr int kBarrierBytes = 0;
   static constexpr int kBytes = 0;
 
   TREADLE_DEVICE explicit DirectQuerySums(uint32_t) {}

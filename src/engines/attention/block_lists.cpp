@@ -25,6 +25,8 @@ int64_t entries_of(const BlockLists& sizes) { return int64_t{sizes.batches} * si
 
 bool BlockListPlan::fits(const Attention& anchor) {
   constexpr int kSide = device::kSmallestBlock;
+  constexpr int kMostBlocks = 1 << 23;  // That a ListedStep can name.
+  if (std::max(anchor.queries.capacity, anchor.keys.capacity) / kSide >= kMostBlocks) return false;
   return std::max(entries_of(sizes_of(anchor, {kSide, kSide})), entries_of(sizes_of(anchor, {kSide, kSide, true}))) <
          std::numeric_limits<int>::max();
 }
@@ -52,7 +54,7 @@ KernelCall BlockListPlan::call(const Attention& anchor) const {
   if (shape_.has_turns) warps += sizes_.batches * (sizes_.heads * ceil_div(anchor.queries.capacity, shape_.queries));
   StructWriter config("Config");
   config.constant("kQueries", shape_.queries).constant("kKeys", shape_.keys).constant("kIsForKeys", shape_.is_for_keys);
-  return {source_of("attention_list_blocks", "hopper/block_lists.cuh", "ListBlocks", config.str()),
+  return {source_of("attention_list_blocks", "hopper/list_blocks.cuh", "ListBlocks", config.str()),
           {.blocks = ceil_div(warps, kWarps),
            .threads = hopper::ListProblem::kThreads,
            .starts_early = true,

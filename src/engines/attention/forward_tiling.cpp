@@ -5,85 +5,9 @@
 #include <numeric>
 
 namespace treadle::attention {
-namespace {
-
-/// The width of the tensor's tile. TMA writes to multiples of 128 bytes, so if it is to fill a tile one
-/// row at a time, its panels must be that wide.
-int head_class(const TokenTensor& tensor) {
-  const int64_t element_bytes = treadle::bytes_of(tensor.view.dtype);
-  const int64_t features = tensor.features();
-  if (tensor.page_table && tensor.view.dims[kTokenAxis] % 2 != 0)
-    return static_cast<int>(round_up(features, 128 / element_bytes));
-  if (features > 64 && features <= 96 && element_bytes == 2) return 96;
-  return static_cast<int>(round_up(features, 64));
-}
-
-/// A tile with few keys is better off with blocks that fit them. The other widths have 16 keys more than a round
-/// number, for a window and the tile's own queries, or patches and a class token.
-int best_block_width(int64_t keys, int widest) {
-  constexpr int kKeysPerOverhead = 64;
-  constexpr int kFewKeys = 512;
-  const auto cost = [&](int width) { return ceil_div(keys, width) * (width + kKeysPerOverhead); };
-  int best = 128;
-  for (const int width : {80, 144, 208}) {
-    if (keys <= kFewKeys && width <= widest && cost(width) < cost(best)) best = width;
-  }
-  return best;
-}
-
-bool has_functions(const AttentionForward& anchor) { return anchor.score || anchor.weight || anchor.drop_probability; }
-
-bool fits(const ForwardTiling& tiling, const AttentionForward& anchor, const Target& target) {
-  constexpr int kReservedBytes = 1024;  // Of each block.
-  const bool has_fewer_registers = tiling.blocks_per_sm > 1 || (tiling.widens() && tiling.consumers() > 1);
-  const int registers = tiling.consumers() > 2 ? 128 : has_functions(anchor) ? 176 : 192;
-  return tiling.fragment_registers() <= registers - (has_fewer_registers ? 16 : 0) &&
-         (tiling.shared_bytes() + kReservedBytes) * tiling.blocks_per_sm <=
-             target.shared_bytes_per_block + kReservedBytes;
-}
-
-/// With small heads or fp8, the exponentials take as long as the products, and a third warpgroup keeps both units
-/// busier.
-bool can_take_three_consumers(const AttentionForward& anchor) {
-  const bool is_plain = !has_functions(anchor) && !anchor.block_mask && !anchor.is_sparse() &&
-                        anchor.k.page_table == nullptr && anchor.v.page_table == nullptr;
-  const int64_t largest_head = is_fp8(anchor.q.view.dtype) ? 128 : 64;
-  return is_plain && std::max(anchor.q.features(), anchor.v.features()) <= largest_head;
-}
-
-ForwardVariant likeliest_variant(const AttentionForward& anchor) {
-  constexpr int kLong = 2048;  // Taller tiles waste too much on shorter sequences.
-  const int log2 = choose_packing(anchor).log2;
-  const int64_t rows = anchor.queries.capacity << log2;
-  if (rows <= kWarpgroupRows || 2 * kWarpgroupRows >> log2 > most_queries(anchor)) {
-    // Where a block map leaves a tile one warpgroup, another block's products can run under its exponentials.
-    return {.rows = kWarpgroupRows, .is_paired = anchor.block_map.has_value()};
-  }
-  const bool takes_three = can_take_three_consumers(anchor) && rows >= kLong && keys_seen(anchor, 1) >= kLong;
-  return {.rows = (takes_three ? 3 : 2) * kWarpgroupRows};
-}
-
-/// A copy is converted once, and the kernel converts for each tile of queries. A paged cache under packed queries is a
-/// server's, where most sequences have one query.
-bool widening_is_cheaper(const AttentionForward& anchor) {
-  constexpr int kFewRows = 8 * kWarpgroupRows;
-  return anchor.queries.capacity * anchor.heads_per_group() <= kFewRows || (anchor.k.page_table && anchor.q.offsets);
-}
-
-}  // namespace
-
-int ForwardTiling::fragment_registers() const {
-  return value_features / 2 + keys * 3 / 4 + (holds_queries ? features * query_bytes / 8 : 0);
-}
 
 int ForwardTiling::block_bytes() const {
   return keys * (features * (widens_keys ? 1 : query_bytes) + value_features * (widens_values ? 1 : 2));
-}
-
-int ForwardTiling::shared_bytes() const {
-  const int wide_bytes = 2 * keys * ((widens_keys ? features : 0) + (widens_values ? value_features : 0));
-  return query_stages * rows * features * query_bytes + stages * block_bytes() + wide_stages * wide_bytes +
-         consumers() * kStagingBytes + (has_bias ? rows * keys * 2 : 0) + hopper::kSmallSharedBytes;
 }
 
 int64_t keys_seen(const AttentionForward& anchor, int64_t queries) {
@@ -111,67 +35,18 @@ hopper::Packing choose_packing(const AttentionForward& anchor) {
   return best;
 }
 
+bool takes_short_tiles(const AttentionForward& anchor) {
+  const int log2 = choose_packing(anchor).log2;
+  return anchor.queries.capacity << log2 <= kWarpgroupRows || 2 * kWarpgroupRows >> log2 > most_queries(anchor);
+}
+
 bool can_widen(const AttentionForward& anchor, const TokenTensor& tensor) {
   const bool stays_fp8 = &tensor == &anchor.k && is_fp8(anchor.q.view.dtype);
   return is_fp8(tensor.view.dtype) && !stays_fp8 && is_readable(tensor);
 }
 
-std::vector<ForwardVariant> forward_variants(const AttentionForward& anchor, const Target& target) {
-  const ForwardVariant likeliest = likeliest_variant(anchor);
-  std::vector<ForwardVariant> variants{likeliest};
-  if (!target.is_hopper()) return variants;
-  if (can_widen(anchor, anchor.k) || can_widen(anchor, anchor.v)) {
-    variants.insert(widening_is_cheaper(anchor) ? variants.begin() : variants.end(),
-                    {.rows = std::min(likeliest.rows, 2 * kWarpgroupRows), .widens = true});
-  }
-  if (likeliest.rows > kWarpgroupRows && can_take_three_consumers(anchor))
-    variants.push_back({.rows = 5 * kWarpgroupRows - likeliest.rows});
-  // Short tiles follow a diagonal closely, and one block's stores run under the other's products.
-  if (!likeliest.is_paired && !anchor.block_mask && std::max(anchor.q.features(), anchor.v.features()) <= 128)
-    variants.push_back({.rows = kWarpgroupRows, .is_paired = true});
-  return variants;
-}
-
-ForwardTiling choose_tiling(const AttentionForward& anchor, const ForwardVariant& variant, const Target& target) {
-  constexpr int kMostStages = 4;
-  ForwardTiling tiling{.rows = variant.rows,
-                       .keys = 64,
-                       .features = head_class(anchor.k),
-                       .value_features = head_class(anchor.v),
-                       .query_bytes = static_cast<int>(treadle::bytes_of(anchor.q.view.dtype)),
-                       .widens_keys = can_widen(anchor, anchor.k),
-                       .widens_values = can_widen(anchor, anchor.v)};
-  const auto improve = [&](auto ForwardTiling::* member, auto value) {
-    ForwardTiling tried = tiling;
-    tried.*member = value;
-    if (fits(tried, anchor, target)) tiling = tried;
-  };
-  if (variant.is_paired) improve(&ForwardTiling::blocks_per_sm, 2);
-  const bool takes_any_width = !skips_blocks(anchor) && !tiling.widens();
-  if (takes_any_width) {
-    for (const int keys : {80, 96}) improve(&ForwardTiling::keys, keys);
-  }
-  if (!anchor.block_map || anchor.block_map->key_block % 128 == 0) improve(&ForwardTiling::keys, 128);
-  if (tiling.keys == 128 && tiling.consumers() == 2 && takes_any_width && anchor.k.page_table == nullptr) {
-    const int widest = tiling.value_features <= 64 ? 208 : 144;
-    const int queries = tiling.rows >> choose_packing(anchor).log2;
-    improve(&ForwardTiling::keys, best_block_width(keys_seen(anchor, queries), widest));
-  }
-  improve(&ForwardTiling::has_bias, anchor.score && bias_of(*anchor.score) != nullptr);
-  improve(&ForwardTiling::holds_queries, true);
-  if (tiling.consumers() > 1) improve(&ForwardTiling::wide_stages, 2);
-
-  if (!tiling.holds_queries) improve(&ForwardTiling::query_stages, 2);
-  for (int stages = 3; stages <= kMostStages; ++stages) improve(&ForwardTiling::stages, stages);
-  improve(&ForwardTiling::query_stages, 2);
-  return tiling;
-}
-
-ForwardTiling for_streaming(ForwardTiling tiling) {
-  constexpr int kLargestBlockBytes = 32 * 1024;
-  if (tiling.block_bytes() > kLargestBlockBytes) tiling.keys = 64;
-  tiling.stages = std::min(tiling.stages, 3);
-  return tiling;
+int piece_rows(const TokenTensor& tensor, int keys) {
+  return tensor.page_table ? 1 << std::countr_zero(static_cast<uint64_t>(tensor.view.dims[kTokenAxis] | keys)) : keys;
 }
 
 }  // namespace treadle::attention

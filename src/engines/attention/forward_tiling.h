@@ -1,4 +1,4 @@
-// The shape of the tiles of Hopper's forward attention kernel.
+// The shape of a forward attention kernel's tiles, and what a problem asks of it.
 #pragma once
 
 #include "engines/attention/hopper.h"
@@ -24,12 +24,8 @@ struct ForwardTiling {
 
   int consumers() const { return rows / kWarpgroupRows; }
   bool widens() const { return widens_keys || widens_values; }
-  int warpgroups() const { return 1 + consumers() + (widens() ? 1 : 0); }
-  int fragment_registers() const;
   /// Of K and V, as they are loaded.
   int block_bytes() const;
-  /// As ForwardStorage lays it out.
-  int shared_bytes() const;
 };
 
 /// The most keys that a run of so many queries sees.
@@ -39,15 +35,12 @@ inline bool skips_blocks(const AttentionForward& anchor) { return anchor.block_m
 int most_queries(const AttentionForward& anchor);
 int64_t tile_count(const AttentionForward& anchor, hopper::Packing packing, int rows);
 hopper::Packing choose_packing(const AttentionForward& anchor);
+/// Whether the queries are too few, or the block map too fine, for more than kWarpgroupRows rows.
+bool takes_short_tiles(const AttentionForward& anchor);
 
 /// Whether the kernel could convert this tensor of the anchor's as it loads it.
 bool can_widen(const AttentionForward& anchor, const TokenTensor& tensor);
-/// The likeliest first.
-std::vector<ForwardVariant> forward_variants(const AttentionForward& anchor, const Target& target);
-
-/// The anchor's tensors have passed through Scratch::make_readable.
-ForwardTiling choose_tiling(const AttentionForward& anchor, const ForwardVariant& variant, const Target& target);
-/// Decode is bound by memory, which does best when each SM asks for little at a time.
-ForwardTiling for_streaming(ForwardTiling tiling);
+/// The most rows that divide both a block of so many keys and the tensor's pages.
+int piece_rows(const TokenTensor& tensor, int keys);
 
 }  // namespace treadle::attention
