@@ -169,9 +169,11 @@ def sparse_options(g, block, mask):
 SPARSE = {"block64": (128, 64, None), "documents": (128, 128, "documents"), "intervals": (64, 128, "intervals")}
 
 
-@case(**SPARSE)
-def block_sparse(g, size, block, mask):
-    return g.sdpa(*qkv(g, 4096, size), generate_stats=False, **sparse_options(g, block, mask))
+@case(**SPARSE, wide_values=(64, 64, None, 256))
+def block_sparse(g, size, block, mask, value_size=None):
+    q, k, _ = qkv(g, 4096, size)
+    v = g.tensor([*k.get_dim()[:3], value_size or size])
+    return g.sdpa(q, k, v, generate_stats=False, **sparse_options(g, block, mask))
 
 
 @case(**SPARSE)
@@ -192,10 +194,10 @@ def hstu_backward(g, size):
     return g.hstu_attention_backward(q, k, v, g.tensor_like(q), 0.1, 0.01, diagonal_band_right_bound=0)
 
 
-@case(decode=(1,), verify=(32,))
-def fp8_cache(g, queries):
-    _, k, v = qkv(g, queries, 128, types.FP8_E4M3)
-    return g.sdpa(g.tensor([4, 32, queries, 128]), k, v, generate_stats=False)
+@case(decode=(1,), verify=(32,), d256=(32, 256))
+def fp8_cache(g, queries, size=128):
+    _, k, v = qkv(g, queries, size, types.FP8_E4M3)
+    return g.sdpa(g.tensor([4, 32, queries, size]), k, v, generate_stats=False)
 
 
 @case(causal=())

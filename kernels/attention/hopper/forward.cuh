@@ -38,7 +38,7 @@ struct Forward {
 
     const int warpgroup = warpgroup_index();
     if (warpgroup == 0) {
-      if constexpr (kSharesRegisters) ptx::shrink_registers<kConsumers == 3 ? 32 : 40>();
+      if constexpr (kSharesRegisters) ptx::shrink_registers<kProducerRegisters>();
       if (warp == 0) schedule_and_load_keys(p, shared);
       if (warp == 1) load_values(p, shared);
       if (warp == 2) load_queries(p, shared);
@@ -59,10 +59,13 @@ struct Forward {
   using Schedule = typename Config::Schedule;
   using Walk = typename Config::Walk;
   static constexpr bool kSharesRegisters = kConsumers * kBlocksPerSm > 1 || Storage::kWidens;
-  /// What the SM's warpgroups without products leave.
-  static constexpr int kConsumerRegisters = kConsumers == 3                                             ? 160
-                                            : kBlocksPerSm > 1 || (Storage::kWidens && kConsumers == 2) ? 216
-                                                                                                        : 232;
+  static constexpr int kFirstRegisters = 512 / (kThreads / kWarpgroupThreads * kBlocksPerSm) / 8 * 8;
+  static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 40;
+  static constexpr int kWideningRegisters = !Storage::kWidens ? 0 : kConsumers > 1 ? 40 : kFirstRegisters;
+  /// What the block's other warpgroups leave. To ask for more would wait for ever.
+  static constexpr int kConsumerRegisters = min(
+      (kThreads / kWarpgroupThreads * kFirstRegisters - kProducerRegisters - kWideningRegisters) / kConsumers / 8 * 8,
+      232);
   /// Split tiles read each key once.
   static constexpr auto kKeyHint = Schedule::kSplits ? ptx::CacheHint::kEvictFirst : ptx::CacheHint::kNormal;
 
@@ -100,7 +103,7 @@ struct Forward {
   /// In the order in which the consumers wait for the blocks.
   static TREADLE_DEVICE void widen(Storage& shared) {
     constexpr int kInFlight = kConsumers == 1 ? 8 : 2;
-    if constexpr (kConsumers > 1) ptx::shrink_registers<40>();
+    if constexpr (kConsumers > 1) ptx::shrink_registers<kWideningRegisters>();
     for (QueryTile tile = shared.tiles.receive(); tile.blocks > 0; tile = shared.tiles.receive()) {
       for (int left = tile.blocks; left > 0; --left) {
         if constexpr (Storage::kWidensKeys)

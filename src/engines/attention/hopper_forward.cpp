@@ -51,8 +51,13 @@ BlockSize block_size(const ForwardTiling& tiling) {
               bias_bytes + hopper::kSmallSharedBytes};
 }
 
+/// Where four warpgroups share an SM, each starts with 128 registers. ptxas fits every single instruction into those,
+/// however many the warpgroup gains later, and P V is one instruction.
+bool leaves_room_for_four_warpgroups(int value_features) { return value_features <= 192; }
+
 bool fits(const ForwardTiling& tiling, const AttentionForward& anchor, const Target& target) {
   const bool has_fewer_registers = tiling.blocks_per_sm > 1 || (tiling.widens() && tiling.consumers() > 1);
+  if (has_fewer_registers && !leaves_room_for_four_warpgroups(tiling.value_features)) return false;
   const int registers = tiling.consumers() > 2 ? 128 : has_functions(anchor) ? 176 : 192;
   return fragment_registers(tiling) <= registers - (has_fewer_registers ? 16 : 0) &&
          block_size(tiling).shared_bytes <= shared_bytes_for_each(tiling.blocks_per_sm, target);
@@ -87,8 +92,9 @@ std::vector<ForwardVariant> variants_of(const AttentionForward& anchor) {
   const ForwardVariant likeliest = likeliest_variant(anchor);
   std::vector<ForwardVariant> variants{likeliest};
   if (can_widen(anchor, anchor.k) || can_widen(anchor, anchor.v)) {
+    const int consumers = leaves_room_for_four_warpgroups(head_class(anchor.v)) ? 2 : 1;
     variants.insert(widening_is_cheaper(anchor) ? variants.begin() : variants.end(),
-                    {.rows = std::min(likeliest.rows, 2 * kWarpgroupRows), .widens = true});
+                    {.rows = std::min(likeliest.rows, consumers * kWarpgroupRows), .widens = true});
   }
   if (likeliest.rows > kWarpgroupRows && can_take_three_consumers(anchor))
     variants.push_back({.rows = 5 * kWarpgroupRows - likeliest.rows});
