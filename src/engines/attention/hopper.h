@@ -1,4 +1,4 @@
-// What Hopper's forward and backward engines share: getting tensors to and from the tensor cores.
+// What the tuned forward and backward engines share: getting tensors to and from the tensor cores.
 #pragma once
 
 #include "engines/attention/binding.h"
