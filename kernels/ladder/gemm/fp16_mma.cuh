@@ -54,7 +54,7 @@ struct Fp16Mma {
     constexpr int kPiece = 8, kRowPieces = Tile::kColumns / kPiece;
 #pragma unroll
     for (int pass = 0; pass < Tile::kRows * kRowPieces / kThreads; ++pass) {
-      const int piece = pass * kThreads + ptx::thread_index();
+      const int piece = pass * kThreads + mma::fresh_thread_index();
       const int row = piece / kRowPieces, column = piece % kRowPieces * kPiece;
       const int left = first.row + row < matrix.rows ? matrix.columns - first.column - column : 0;
       ptx::copy_async<16>(tile.address_of(row, column), matrix.address_of(first.row + row, first.column + column),

@@ -77,7 +77,8 @@ std::optional<BackwardTiling> backward_tiling(const AttentionBackward& anchor, c
   const bool is_192_by_128 = largest == 192 && anchor.v.features() <= 128;
   const int features = largest <= 128 || is_192_by_128 ? largest : kLargestHead;
   BackwardTiling tile{.features = features, .value_features = is_192_by_128 ? 128 : features};
-  const int registers = accumulator_registers(anchor, anchor.score_gradient || anchor.d_score);
+  // For sm_100 ptxas needs more registers beside the accumulators, and would spill.
+  const int registers = accumulator_registers(anchor, anchor.score_gradient || anchor.d_score || target.arch == 100);
   const int fewest_queries = anchor.block_map ? device::kSmallestBlock : 32;
   const bool has_two_passes = features > 128 && (features + tile.value_features) / 2 + fewest_queries > registers;
   const int held = (features + (has_two_passes ? 0 : tile.value_features)) / 2;

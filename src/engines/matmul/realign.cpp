@@ -29,7 +29,8 @@ Offer realigning_candidates(const HopperProblem& given) {
   }
   // A vector `b` has no layout. Given always the same one, it adds at most one kernel to a structure.
   const bool is_vector = problem.columns() == 1 || (problem.depth() == 1 && problem.b[0].stride(kLineAxis) == 1);
-  factors = {.a = {problem.a.view, factors.a.is_k_major}, .b = {{problem.b[0].view, factors.b[0].is_k_major && !is_vector}}};
+  factors = {.a = {problem.a.view, factors.a.is_k_major},
+             .b = {{problem.b[0].view, factors.b[0].is_k_major && !is_vector}}};
 
   Form form{.header = "matmul/realign.cuh",
             .type = "matmul::RealignedForm",
