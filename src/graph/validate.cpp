@@ -130,7 +130,10 @@ class TensorCompleter {
     if (tensor.dims.empty() && op.node().op->default_input_dims != nullptr)
       tensor.dims = op.node().op->default_input_dims(op, port);
     if (tensor.dims.empty() && tensor.is_by_value) tensor.dims = {1};
-    if (tensor.data_type == DataType::NOT_SET) tensor.data_type = graph_.io_type;
+    // Programs leave these untyped in 16-bit graphs, and pass a float.
+    const bool is_float =
+        tensor.is_by_value && (port == "EPSILON" || port == "MOMENTUM") && graph_.io_type != DataType::DOUBLE;
+    if (tensor.data_type == DataType::NOT_SET) tensor.data_type = is_float ? DataType::FLOAT : graph_.io_type;
     complete(op, port, tensor);
     if ((tensor.embedded || tensor.is_by_value) && volume(tensor.dims) != 1) {
       op.fail(Status::INVALID_VALUE,

@@ -121,6 +121,11 @@ void Plan::check_buffers(const Executable& executable, const Buffers& buffers) c
   const auto given = [&](size_t index) { return buffers.bytes != nullptr ? buffers.bytes[index] : -1; };
   for (int slot = 0; slot < std::ssize(slots); ++slot) {
     const Tensor& tensor = graph.tensors[slots[slot].tensor];
+    if (tensor.is_by_value && given(slot) > slots[slot].bytes) {
+      fail(Status::INVALID_VARIANT_PACK,
+           "tensor '{}' is passed by value as one {}, but its array has {} bytes; declare the array's type",
+           tensor.name, tensor.data_type, given(slot));
+    }
     check_buffer("the buffer of tensor", tensor.name, buffers.slots[slot], slots[slot].bytes, given(slot),
                  std::max(executable.alignment_of(slot), element_alignment(tensor.dtype)));
   }

@@ -73,3 +73,18 @@ def test_identity_with_two_inputs(device):
         node.tensor(port, x)
     node.enum("mode", treadle.pointwise_mode.IDENTITY, treadle.pointwise_mode)
     assert graph.run(*graph._add_node(node, [("OUT_0", 0)])).tolist() == [1, 2]
+
+
+def test_an_untyped_epsilon_is_a_float_and_other_scalars_must_match_their_type():
+    handle = treadle.create_handle("cpu")
+    g = treadle.pygraph("", np.float16, np.float32, np.float32, handle)
+    x, scale = g.tensor([1, 4]), g.tensor([1, 4])
+    epsilon, factor = (g.tensor([1, 1], is_pass_by_value=True, name=name) for name in ("epsilon", "factor"))
+    y = g.mul(g.rmsnorm(treadle.norm_forward_phase.INFERENCE, x, scale, epsilon=epsilon)[0], factor).set_output(True)
+    g.build([treadle.heur_mode.A])
+    ones, result = np.ones(4, np.float16), np.zeros(4, np.float16)
+    pack = {x: ones, scale: ones, epsilon: np.full(1, 3, np.float32), y: result}
+    g.execute(pack | {factor: np.full(1, 6, np.float16)}, 0, handle)
+    assert result.tolist() == [3] * 4
+    with pytest.raises(ValueError, match="'factor' is passed by value as one HALF, but its array has 4 bytes"):
+        g.execute(pack | {factor: np.full(1, 6, np.float32)}, 0, handle)
