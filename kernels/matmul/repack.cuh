@@ -11,7 +11,7 @@ class Repack {
  public:
   using Params = RepackParams;
   static constexpr int kThreads = kRepackThreads;
-  static constexpr int kBlocksPerSm = 4;
+  static constexpr int kBlocksPerSm = kIsSame<typename Config::From, Int4> ? 3 : 4;  // Int4 would spill.
 
   static TREADLE_DEVICE void run(const Params& p) {
     int which = 0;
