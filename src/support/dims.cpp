@@ -3,11 +3,22 @@
 #include <algorithm>
 #include <numeric>
 
+#include "support/error.h"
+
 namespace treadle {
 
 int64_t volume(const Dims& dims, AxisSet axes) {
   int64_t product = 1;
-  for (int axis = 0; axis < rank_of(dims); ++axis) product *= contains(axes, axis) ? dims[axis] : 1;
+  bool overflows = false;
+  for (int axis = 0; axis < rank_of(dims); ++axis) {
+    if (!contains(axes, axis)) continue;
+    if (dims[axis] == 0) return 0;
+    overflows |= __builtin_mul_overflow(product, dims[axis], &product);
+  }
+  // Tensors are far smaller, but a box that joins their axes may not be. Its bits must still be countable.
+  if (overflows || product >= int64_t{1} << 55) {
+    fail(Status::GRAPH_NOT_SUPPORTED, "the work over dims {} has 2^55 points or more", dims);
+  }
   return product;
 }
 

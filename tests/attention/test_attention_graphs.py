@@ -162,3 +162,14 @@ def test_statistics_may_be_rounded_to_bf16(device, rng):
     _, stats = g.run(g.output(o, q.dtype), g.output(stats, q.dtype))
     scores = q.astype(float) @ q.astype(float).swapaxes(2, 3) / 8
     np.testing.assert_allclose(stats.astype(float), np.log(np.exp(scores).sum(3, keepdims=True)), rtol=2**-8)
+
+
+@pytest.mark.parametrize("port", ["dO", "dK"])
+@pytest.mark.parametrize("type_", [data_type.INT64, data_type.DOUBLE, data_type.INT8])
+def test_a_gradient_of_a_type_that_no_kernel_takes_is_refused(port, type_):
+    g = treadle.pygraph("", data_type.BFLOAT16, data_type.FLOAT, data_type.FLOAT, treadle.create_handle("cpu"))
+    inputs = [g.tensor([1, 1, 8, 8]) for _ in range(4)]
+    gradients = [gradient.set_output(True) for gradient in g.hstu_attention_backward(*inputs)]
+    {"dO": inputs[3], "dK": gradients[1]}[port].set_data_type(type_)
+    with pytest.raises(treadle.cudnnGraphNotSupportedError, match=f"{port}.*{type_.name}"):
+        g.build([treadle.heur_mode.A])

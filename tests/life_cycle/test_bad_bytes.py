@@ -12,6 +12,8 @@ import layer
 import numpy as np
 import pytest
 import random_layers  # noqa: F401  # Adds its growers.
+import random_recurrences  # noqa: F401
+import random_sparse  # noqa: F401
 from random_graph import RandomGraph, RejectedError
 from random_ops import GROWERS
 from references import POINTWISE

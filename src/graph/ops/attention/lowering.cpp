@@ -36,6 +36,14 @@ std::optional<Expression> score_function(Lowering& op, const Dims& dims) {
   return op.builder().function(dims, {product}, {broadcast(score, dims)});
 }
 
+/// The engines hold tokens as fp32.
+void require_narrow_real(const NodeReader& op, std::string_view port) {
+  if (const Tensor& tensor = op.tensor(port); widened(tensor.dtype) != Dtype::kFloat32) {
+    op.fail(Status::GRAPH_NOT_SUPPORTED, "{} has type {}, but must be floating-point, of at most 32 bits",
+            op.describe(port), tensor.data_type);
+  }
+}
+
 TokenTensor token_tensor(Lowering& op, std::string_view port, View view) {
   return {std::move(view), op.ragged_offsets(port), op.tensor(port).ragged_multiplier};
 }
@@ -53,14 +61,18 @@ Band band_of(const NodeReader& op) {
 }
 
 TokenTensor token_input(Lowering& op, std::string_view port) {
+  require_narrow_real(op, port);
   TokenTensor tensor = token_tensor(op, port, op.view(port));
   if (const std::string table = format("PAGE_TABLE_{}", port); op.has(table)) {
-    tensor.page_table = std::make_shared<TokenTensor>(token_input(op, table));
+    tensor.page_table = std::make_shared<TokenTensor>(token_tensor(op, table, op.view(table)));
   }
   return tensor;
 }
 
-TokenTensor token_output(Lowering& op, std::string_view port) { return token_tensor(op, port, op.destination(port)); }
+TokenTensor token_output(Lowering& op, std::string_view port) {
+  require_narrow_real(op, port);
+  return token_tensor(op, port, op.destination(port));
+}
 
 std::optional<TokenTensor> optional_token_output(Lowering& op, std::string_view port) {
   return op.has(port) ? std::optional(token_output(op, port)) : std::nullopt;

@@ -57,6 +57,11 @@ Chosen choose_in_passes(Lowering& op, const Batch& batch, const std::function<Ch
   const int64_t tokens = batch.queries.tokens;
   const int64_t step = tokens_per_pass(op, batch);
   if (tokens <= step) return choose(Pass(op, batch.queries, 0, tokens));
+  constexpr int64_t kMaxPasses = 4096;
+  if (const int64_t passes = ceil_div(tokens, step); passes > kMaxPasses) {
+    op.fail(Status::GRAPH_NOT_SUPPORTED, "its {} queries need {} passes, over the limit of {}", tokens, passes,
+            kMaxPasses);
+  }
 
   std::optional<View> indices, values;
   for (int64_t first = 0; first < tokens; first += step) {
