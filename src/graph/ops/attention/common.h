@@ -37,6 +37,8 @@ void require_scalars(const Inference& op, std::initializer_list<const char*> por
 /// For an output that is fp32 whatever the graph's default types are.
 void require_float_output(Inference& op, std::string_view port, const Dims& dims);
 
+/// Lowering::destination, for an output that an engine writes from fp32.
+View real_destination(Lowering& op, std::string_view port);
 TokenTensor token_input(Lowering& op, std::string_view port);
 TokenTensor token_output(Lowering& op, std::string_view port);
 std::optional<TokenTensor> optional_token_output(Lowering& op, std::string_view port);

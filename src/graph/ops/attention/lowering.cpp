@@ -69,9 +69,13 @@ TokenTensor token_input(Lowering& op, std::string_view port) {
   return tensor;
 }
 
-TokenTensor token_output(Lowering& op, std::string_view port) {
+View real_destination(Lowering& op, std::string_view port) {
   require_narrow_real(op, port);
-  return token_tensor(op, port, op.destination(port));
+  return op.destination(port);
+}
+
+TokenTensor token_output(Lowering& op, std::string_view port) {
+  return token_tensor(op, port, real_destination(op, port));
 }
 
 std::optional<TokenTensor> optional_token_output(Lowering& op, std::string_view port) {

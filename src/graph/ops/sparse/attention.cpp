@@ -44,7 +44,7 @@ void decompose_forward(Lowering& op) {
   AttentionForward& attention = anchor->attention;
   anchor->lists = lower_inputs(op, attention, batch);
   if (op.has("SINK_TOKEN")) attention.sink = op.builder().stored(cast(op.raw("SINK_TOKEN"), Dtype::kFloat32));
-  attention.o = batch.queries.result(op.builder(), op.destination("O"));
+  attention.o = batch.queries.result(op.builder(), sdpa::real_destination(op, "O"));
   if (op.has("Stats")) attention.stats = batch.queries.result(op.builder(), op.destination("Stats"), -INFINITY);
   if (op.has("Max")) attention.score_max = batch.queries.result(op.builder(), op.destination("Max"), -INFINITY);
   if (op.has("Sum_exp")) attention.score_sum_exp = batch.queries.result(op.builder(), op.destination("Sum_exp"));
@@ -71,9 +71,9 @@ void decompose_backward(Lowering& op) {
   anchor->row_terms = batch.queries.of(op.raw("Stats"));
   anchor->d_o = batch.queries.of(op.raw("dO"));
   anchor->deltas = batch.queries.of(deltas);
-  anchor->d_q = batch.queries.result(op.builder(), op.destination("dQ"));
-  anchor->d_k = batch.keys.result(op.builder(), op.destination("dK"));
-  if (op.has("V")) anchor->d_v = batch.keys.result(op.builder(), op.destination("dV"));
+  anchor->d_q = batch.queries.result(op.builder(), sdpa::real_destination(op, "dQ"));
+  anchor->d_k = batch.keys.result(op.builder(), sdpa::real_destination(op, "dK"));
+  if (op.has("V")) anchor->d_v = batch.keys.result(op.builder(), sdpa::real_destination(op, "dV"));
   anchor->total_keys = batch.keys.tokens;
   op.builder().run(anchor);
   if (!op.has("SINK_TOKEN")) return;

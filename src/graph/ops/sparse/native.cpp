@@ -174,7 +174,7 @@ void decompose_forward(Lowering& op) {
   Builder& builder = op.builder();
   const Layer layer(op);
   const auto saved = [&](std::string_view port, Dtype dtype, int64_t features) {
-    return op.has(port) ? op.destination(port) : temporary(builder, dtype, saved_dims(op, features));
+    return op.has(port) ? sdpa::real_destination(op, port) : temporary(builder, dtype, saved_dims(op, features));
   };
   const View outputs = saved("BRANCH_O", op.tensor("Q").dtype, op.dims("V").back());
   const View stats = saved("BRANCH_STATS", Dtype::kFloat32, 1);

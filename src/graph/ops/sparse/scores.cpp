@@ -51,7 +51,7 @@ void decompose_scores(Lowering& op) {
   const Batch batch = Batch::of(op);
   const auto anchor = std::make_shared<ListedScores>();
   lower_inputs(op, *anchor, batch);
-  anchor->scores = batch.queries.result(op.builder(), op.destination("SCORES"),
+  anchor->scores = batch.queries.result(op.builder(), sdpa::real_destination(op, "SCORES"),
                                         anchor->weighting == Weighting::kIndexer ? -INFINITY : 0);
   op.builder().run(anchor);
 }
@@ -99,8 +99,8 @@ void decompose_backward(Lowering& op) {
   lower_inputs(op, *anchor, batch);
   anchor->d_scores = batch.queries.of(cast(op.raw("dSCORES"), Dtype::kFloat32));
   anchor->d_row_terms = batch.queries.result(builder, d_weights);
-  anchor->d_q = batch.queries.result(builder, op.destination("dQ"));
-  anchor->d_k = batch.keys.result(builder, op.destination("dK"));
+  anchor->d_q = batch.queries.result(builder, sdpa::real_destination(op, "dQ"));
+  anchor->d_k = batch.keys.result(builder, sdpa::real_destination(op, "dK"));
   anchor->total_keys = batch.keys.tokens;
   builder.run(anchor);
   op.out("dWEIGHTS", builder.load(d_weights));
