@@ -23,8 +23,7 @@ class Value:
     def apply(self, op: str, *others: "Value | float", **options: Any) -> "Value":
         """A pointwise op of this and the other values."""
         operands = [other.tensor if isinstance(other, Value) else self.graph.tensor_scalar(other) for other in others]
-        shapes = [value.dims for value in (self, *others) if isinstance(value, Value)]
-        dims = [next((n for n in extents if n != 1), 1) for extents in zip(*shapes, strict=True)]
+        dims = _broadcast_dims([value for value in (self, *others) if isinstance(value, Value)])
         result = getattr(self.graph, op)(self.tensor, *operands, compute_data_type=self.type, **options)
         return self._like(result, dims)
 
@@ -76,8 +75,12 @@ class Value:
 
     def at(self, *indices: "Value") -> "Value":
         """Zero where an index is out of range."""
-        dims = [next((n for n in extents if n != 1), 1) for extents in zip(*(i.dims for i in indices), strict=True)]
+        dims = _broadcast_dims(indices)
         return Value(self.graph, self.graph.gather(self.tensor, [index.tensor for index in indices]), dims, self.type)
 
     def _like(self, tensor: treadle.tensor, dims: Sequence[int]) -> "Value":
         return Value(self.graph, tensor.set_data_type(self.type), dims, self.type)
+
+
+def _broadcast_dims(values: Sequence[Value]) -> list[int]:
+    return [next((n for n in extents if n != 1), 1) for extents in zip(*(v.dims for v in values), strict=True)]

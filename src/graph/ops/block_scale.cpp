@@ -6,11 +6,10 @@
 
 #include "graph/inference.h"
 #include "graph/lowering.h"
+#include "graph/ops/blocks.h"
 
 namespace treadle {
 namespace {
-
-constexpr int64_t kLargestBlock = 1 << 20;
 
 struct Range {
   double least, largest;  ///< Of the positive values.
@@ -48,8 +47,6 @@ void require_covers(const Inference& op, std::string_view port, const Dims& bloc
 }
 
 // ---- Quantisation ----
-
-Block block_of(const NodeReader& op) { return {op.axis("axis", "X"), static_cast<int>(op.get<int64_t>("block_size"))}; }
 
 Dims block_counts(Dims dims, Block block) {
   dims[block.axis] = ceil_div(dims[block.axis], block.size);

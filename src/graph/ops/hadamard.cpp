@@ -3,11 +3,10 @@
 
 #include "graph/inference.h"
 #include "graph/lowering.h"
+#include "graph/ops/blocks.h"
 
 namespace treadle {
 namespace {
-
-constexpr int64_t kLargestBlock = 1 << 20;
 
 void infer_hadamard(Inference& op) {
   const auto size = op.get<int64_t>("block_size");
@@ -19,8 +18,6 @@ void infer_hadamard(Inference& op) {
   }
   op.shape_like("Y", "X");
 }
-
-Block block_of(const NodeReader& op) { return {op.axis("axis", "X"), static_cast<int>(op.get<int64_t>("block_size"))}; }
 
 void finish(Lowering& op, Value y) { op.out("Y", y * op.number(op.get_or("scale", 1.0))); }
 
