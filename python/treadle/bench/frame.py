@@ -23,6 +23,8 @@ Body = Callable[[Any, Any, Callable[[Any], Any]], dict[Any, Any]]
 Sizes = dict[str, Any]
 
 TUNED_PLANS = 5
+COPY = "copy"
+"""A provider that only moves as many bytes as the others must, so that its result is not checked."""
 
 
 @dataclass
@@ -116,7 +118,8 @@ def build(api: Any, body: Body, tuned: bool = False) -> Run:
 
     outputs = body(api, graph, bind)
     for tensor, buffer in outputs.items():
-        tensor.set_output(True).set_dim(buffer.shape).set_stride(buffer.stride()).set_data_type(buffer.dtype)
+        if tensor.get_data_type() != api.data_type.FP4_E2M1:  # No buffer describes that, so the body does.
+            tensor.set_output(True).set_dim(buffer.shape).set_stride(buffer.stride()).set_data_type(buffer.dtype)
     pack.update(outputs)
     results = list(outputs.values())
 

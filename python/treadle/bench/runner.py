@@ -20,7 +20,7 @@ import torch
 import treadle
 
 from . import workloads
-from .frame import WORKLOADS, Case, Sizes, Workload
+from .frame import COPY, WORKLOADS, Case, Sizes, Workload
 from .summary import summary
 from .timing import DEVICE, as_list, device_microseconds, synchronize
 
@@ -79,7 +79,9 @@ def device_rows(workload: Workload, sizes: Sizes, providers: str) -> Iterator[Ro
             ours = microseconds if name == "treadle" else ours
             rates = {"tflops": case.flops / microseconds / 1e6, "gbps": case.bytes / microseconds / 1e3}
             figures = {"us": microseconds, **rates, "time_over_treadle": ours and microseconds / ours}
-            row |= {key: value for key, value in figures.items() if value} | verdict(case, results, expected)
+            row |= {key: value for key, value in figures.items() if value}
+            if name != COPY:
+                row |= verdict(case, results, expected)
         yield row
 
 

@@ -13,8 +13,8 @@ EPSILON = 1e-5
 TOLERANCE = 1e-2
 
 
-def scalar(value: float) -> Any:
-    return torch.full((1, 1, 1, 1), value)
+def scalar(value: float, rank: int = 4) -> Any:
+    return torch.full((1,) * rank, value)
 
 
 def gradients(function: Callable[..., Any], dy: Any, *inputs: Any) -> Run:
