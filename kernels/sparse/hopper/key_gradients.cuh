@@ -1,8 +1,11 @@
-// dK and dV for lists of whole tiles of keys. A block keeps one tile in registers and gathers the queries that list it,
+// dK and dV for lists of whole tiles of keys. A block keeps one tile's sums and gathers the queries that list it,
 // which moves a fraction of the bytes that adding each query's share to memory would. Keys are the rows of its scores.
 // One consumer computes the probabilities and dV, and hands the former to another, which computes dK.
 //
-// Config: as KeyRing takes it, with 64 keys. The ring's first stage brings K and V, and the others Q and dO.
+// K and V stay in shared memory. As register operands that live across the loop, ptxas 12.9 and 13.0 gave their
+// registers to the next product of the same shape as well, and so overwrote them.
+//
+// Config: as KeyRing takes it, with 64 keys. The ring brings Q and dO.
 #pragma once
 
 #include "sparse/hopper/backward_parts.cuh"
@@ -55,6 +58,8 @@ class HopperKeyGradients {
  private:
   using T = typename Config::Element;
   static constexpr int kRows = kFragmentRows;
+  using KeyTile = SharedTile<T, kRows, Config::kFeatures>;
+  using ValueTile = SharedTile<T, kRows, Config::kValueFeatures>;
   using Terms = Staged<SharedArray<float, kRows>, Config::kStages>;
   using Probabilities = RegisterOperand<T, kRows>;
 
@@ -77,7 +82,9 @@ class HopperKeyGradients {
   TREADLE_DEVICE void produce() {
     const int row = looked_up_row<kRows>();
     const Visibility visible = visibility_of(p_, batch_);
-    ring_.fill(p_, {p_, batch_, head_}, first_key_ + row < visible.keys ? first_key_ + row : kAbsent);
+    const int key = first_key_ + row < visible.keys ? first_key_ + row : kAbsent;
+    gather<Config>(keys_, p_.k, p_.features, row_or_absent(p_.k, batch_, head_, key));  // With the first stage.
+    gather<Config>(values_, p_.v, p_.value_features, row_or_absent(p_.v, batch_, head_, key));
     ListingWalk queries = walk();
     const bool has_repeats = queries.has_repeats();
     const int head = head_ + p_.packing.head_of(row) % p_.packing.heads;
@@ -125,13 +132,11 @@ class HopperKeyGradients {
   static TREADLE_DEVICE constexpr int column_of(int i) { return i / 4 * 2 + i % 2; }
 
   TREADLE_DEVICE void compute_value_gradient(float scale) {
-    auto keys = load_operand(ring_.keys(ring_.wait()));
-    ring_.release(0);
     Accumulator<Config::kValueFeatures> sums{};
     for (int left = listed_; left > 0; left -= step_queries()) {
       const int stage = ring_.wait();
       BlockScores scores{};
-      wgmma::multiply(scores, keys, ring_.keys(stage));
+      wgmma::multiply(scores, keys_, ring_.keys(stage));
       const auto stats = load_columns(stats_[stage]);
       const auto sights = load_columns(ring_.numbers(stage));
       wgmma::wait<0>(scores);
@@ -151,13 +156,11 @@ class HopperKeyGradients {
   }
 
   TREADLE_DEVICE void compute_key_gradient(float scale) {
-    auto values = load_operand(ring_.values(ring_.wait()));
-    ring_.release(0);
     Accumulator<Config::kFeatures> sums{};
     for (int left = listed_; left > 0; left -= step_queries()) {
       const int stage = ring_.wait();
       BlockScores gradients{};
-      wgmma::multiply(gradients, values, ring_.values(stage));
+      wgmma::multiply(gradients, values_, ring_.values(stage));
       const auto deltas = load_columns(deltas_[stage]);
       wgmma::wait<0>(gradients);
       Probabilities probabilities;
@@ -187,6 +190,8 @@ class HopperKeyGradients {
   int batch_, head_, first_key_, first_query_;
   int listed_;  // The queries of the run that list the tile.
   SharedAllocator shared_;
+  KeyTile keys_ = shared_.take<KeyTile>();
+  ValueTile values_ = shared_.take<ValueTile>();
   KeyRing<Config, 2> ring_{shared_};
   Terms stats_ = shared_.take<Terms>();
   Terms deltas_ = shared_.take<Terms>();

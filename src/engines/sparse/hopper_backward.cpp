@@ -216,10 +216,14 @@ class ByKeys : BackwardPlan {
     return 4 * attention.batches() * attention.k.heads() * key_tiles(attention) * pitch(attention);
   }
 
+  int key_resident_bytes() const { return kHandOverBytes + operands_.stage_bytes(kKeys); }
   int key_stages() const {
-    return stages_in(target_.shared_bytes_per_block, kHandOverBytes, operands_.stage_bytes(kKeys) + kTermBytes, 6);
+    return stages_in(target_.shared_bytes_per_block, key_resident_bytes(), operands_.stage_bytes(kKeys) + kTermBytes,
+                     6);
   }
-  int key_shared_bytes() const { return kHandOverBytes + key_stages() * (operands_.stage_bytes(kKeys) + kTermBytes); }
+  int key_shared_bytes() const {
+    return key_resident_bytes() + key_stages() * (operands_.stage_bytes(kKeys) + kTermBytes);
+  }
 
   /// A run's rows fit half of L2, and a run that is all listed takes at most half of an SM's share of the work.
   int64_t run_queries() const {
