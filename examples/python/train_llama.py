@@ -5,6 +5,7 @@ It prints each variant's step time and peak memory, and checks that the loss cur
 
 import argparse
 import gc
+import itertools
 import statistics
 import time
 from typing import NamedTuple
@@ -62,6 +63,10 @@ class Stock:
         return functional.linear(functional.silu(functional.linear(x, w_gate)) * functional.linear(x, w_up), w_down)
 
     @staticmethod
+    def softmax_cross_entropy(logits, targets):
+        return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+    @staticmethod
     def moe_mlp(x, w_up, w_down, ids, weights):
         experts, order = ids.flatten().sort(stable=True)
         ends = torch.searchsorted(experts, torch.arange(len(w_up), device=DEVICE), right=True, out_int32=True)
@@ -105,22 +110,30 @@ class Block(nn.Module):
         return ops.moe_mlp(x.flatten(0, 1), *self.mlp, ids, scores.softmax(1)).view_as(x), stream
 
 
+class Head(nn.Module):
+    def __init__(self, ops):
+        super().__init__()
+        self.ops, self.gain, self.weight = ops, gain(), weight(SIZES.vocabulary, SIZES.width)
+
+    def forward(self, x, stream, targets):
+        x, _ = self.ops.rms_norm(x, (SIZES.width,), self.gain, EPSILON, residual=stream)
+        return self.ops.softmax_cross_entropy(self.ops.linear(x, self.weight), targets)
+
+
 class Llama(nn.Module):
     def __init__(self, ops, has_experts):
         super().__init__()
-        self.ops, self.gain = ops, gain()
-        self.embedding, self.head = weight(SIZES.vocabulary, SIZES.width), weight(SIZES.vocabulary, SIZES.width)
+        self.embedding, self.head = weight(SIZES.vocabulary, SIZES.width), Head(ops)
         self.blocks = nn.ModuleList(Block(ops, has_experts) for _ in range(SIZES.layers))
 
     def forward(self, tokens, targets):
         positions = torch.arange(tokens.shape[1], device=DEVICE)
         angles = positions[:, None] * 10000 ** -(torch.arange(0, HEAD, 2, device=DEVICE) / HEAD)
         cos, sin, stream = angles.cos(), angles.sin(), functional.embedding(tokens, self.embedding)
-        x = torch.zeros_like(stream, dtype=torch.bfloat16)
+        x = torch.zeros_like(stream, dtype=torch.bfloat16, requires_grad=True)  # As it does in the later blocks.
         for block in self.blocks:
             x, stream = block(x, stream, cos, sin)
-        x, _ = self.ops.rms_norm(x, (SIZES.width,), self.gain, EPSILON, residual=stream)
-        return functional.cross_entropy(self.ops.linear(x, self.head).flatten(0, 1), targets.flatten())
+        return self.head(x, stream, targets)
 
 
 def batches(steps):
@@ -133,41 +146,70 @@ def batches(steps):
         yield tokens[:, :-1].contiguous().to(DEVICE), tokens[:, 1:].contiguous().to(DEVICE)
 
 
-def train(variant, has_experts, steps):
-    torch.compiler.reset()
-    gc.unfreeze()
-    gc.collect()  # The previous variant's memory must not count.
+def make_step(variant, has_experts):
     torch.manual_seed(0)
     model = Llama(fused if "treadle" in variant else Stock, has_experts)
     optimizer = torch.optim.AdamW(model.parameters(), SIZES.rate, fused=True)
-    if "compile" in variant:
-        model.compile(fullgraph=True, dynamic=True)
-    if HAS_GPU:
-        torch.cuda.reset_peak_memory_stats()
-    gc.freeze()  # A full collection takes longer than a step.
-    losses, times = [], []
-    for tokens, targets in batches(steps):
-        start = time.perf_counter()
+    if "compile" in variant:  # The blocks share one compiled program.
+        for part in (*model.blocks, model.head):
+            part.compile(fullgraph=True, dynamic=True)
+
+    def step(tokens, targets):
         with torch.autocast(DEVICE, torch.bfloat16):
             loss = model(tokens, targets)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        losses.append(loss.item())  # This waits for the whole step.
-        times.append(1e3 * (time.perf_counter() - start))
+        return loss.detach()
+
+    return step
+
+
+def timed(step, data):
+    """Each step's loss and milliseconds. As in a real training loop, the host does not wait for the GPU in between."""
+
+    def now():
+        if not HAS_GPU:
+            return 1e3 * time.perf_counter()
+        (event := torch.cuda.Event(enable_timing=True)).record()
+        return event
+
+    losses, marks = [], [now()]
+    for batch in data:
+        losses.append(step(*batch))
+        marks.append(now())
+    losses = torch.stack(losses).cpu()
+    return losses, [start.elapsed_time(end) if HAS_GPU else end - start for start, end in itertools.pairwise(marks)]
+
+
+def train(variant, has_experts, data):
+    torch.compiler.reset()
+    gc.unfreeze()
+    gc.collect()  # The previous variant's memory must not count.
+    step = make_step(variant, has_experts)
+    if HAS_GPU:
+        torch.cuda.reset_peak_memory_stats()
+    gc.freeze()  # A full collection takes longer than a step.
+    losses, (first, *times) = timed(step, data)
     memory = f"{torch.cuda.max_memory_allocated() / 2**30:.2f}" if HAS_GPU else "-"
-    figures = f"{times[0]:10.0f}{statistics.median(times[1:]):11.1f}{max(times[1:]):12.1f}{memory:>10}{losses[-1]:8.3f}"
+    figures = f"{first:10.0f}{statistics.median(times):11.1f}{max(times):12.1f}{memory:>10}{losses[-1]:8.3f}"
     print(f"{'experts' if has_experts else 'dense':9}{variant:16}{figures}", flush=True)
-    return torch.tensor(losses)
+    return losses
 
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--steps", type=int, default=200 if HAS_GPU else 30)
-parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=["eager", "treadle"], help=f"{VARIANTS}")
-arguments = parser.parse_args()
-print(f"{'':25}{'first ms':>10}{'median ms':>11}{'slowest ms':>12}{'peak GiB':>10}{'loss':>8}")
-for has_experts in (False, True):
-    first, *others = (train(variant, has_experts, arguments.steps) for variant in arguments.variants)
-    assert first[-1] < first[0]
-    for losses in others:
-        assert ((losses - first).abs() / first).mean() < 3e-2
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=200 if HAS_GPU else 30)
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=["eager", "treadle"], help=f"{VARIANTS}")
+    arguments = parser.parse_args()
+    data = list(batches(arguments.steps))
+    print(f"{'':25}{'first ms':>10}{'median ms':>11}{'slowest ms':>12}{'peak GiB':>10}{'loss':>8}")
+    for has_experts in (False, True):
+        first, *others = (train(variant, has_experts, data) for variant in arguments.variants)
+        assert first[-1] < first[0]
+        for losses in others:
+            assert ((losses - first).abs() / first).mean() < 3e-2
+
+
+if __name__ == "__main__":
+    main()

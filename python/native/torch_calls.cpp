@@ -12,20 +12,23 @@ bool is_true(nb::handle object) { return PyObject_IsTrue(object.ptr()) == 1; }
 struct Launch {
   nb::object graph;
   std::vector<nb::object> allocators;  ///< One for each result, then one for the workspace if there is any.
-  size_t result_count;
+  std::vector<bool> is_wanted;         ///< For each result. The others are empty tensors that the graph never sees.
   bool returns_tuple;
   /// For each slot, the number of its tensor among the arguments and results, and its distance in bytes from that.
   std::vector<std::pair<size_t, int64_t>> slots;
   int32_t device;
   nb::object current_stream;
 
-  nb::object operator()(std::vector<void*>& addresses) const {
+  /// Only the dispatcher needs the results that are not wanted. Other callers get None.
+  nb::object operator()(std::vector<void*>& addresses, bool is_for_dispatcher) const {
     nb::list results;
     nb::object workspace;
     for (const nb::object& allocate : allocators) {
-      nb::object tensor = allocate();
-      addresses.push_back(buffer_of(tensor).value_or(Buffer{}).address);
-      if (results.size() < result_count) {
+      const bool is_result = results.size() < is_wanted.size();
+      const bool is_omitted = is_result && !is_for_dispatcher && !is_wanted[results.size()];
+      nb::object tensor = is_omitted ? nb::none() : allocate();
+      addresses.push_back(is_omitted ? nullptr : buffer_of(tensor).value_or(Buffer{}).address);
+      if (is_result) {
         results.append(tensor);
       } else {
         workspace = std::move(tensor);
@@ -43,7 +46,7 @@ struct Launch {
       check(built.execute(handle, buffers.data(), static_cast<int>(buffers.size()), scratch));
     }
     if (returns_tuple) return nb::tuple(results);
-    return result_count == 0 ? nb::none() : nb::object(results[0]);
+    return is_wanted.empty() ? nb::none() : nb::object(results[0]);
   }
 };
 
@@ -150,12 +153,12 @@ struct Caller {
   nb::object dispatch;  ///< The registered op.
   nb::object record;    ///< The call under autograd.
 
-  nb::object launch(Arguments& arguments, const nb::tuple& values) const {
+  nb::object launch(Arguments& arguments, const nb::tuple& values, bool is_for_dispatcher = false) const {
     const nb::bytes key = arguments.key();
     // It is held here, since another thread may drop it from the table while it runs.
     nb::object found = nb::borrow(PyDict_GetItem(launches.ptr(), key.ptr()));
     if (!found.is_valid()) found = build(key, values);
-    return nb::cast<const Launch&>(found)(arguments.addresses);
+    return nb::cast<const Launch&>(found)(arguments.addresses, is_for_dispatcher);
   }
 
   nb::object call(const nb::tuple& values) const {
@@ -167,12 +170,12 @@ struct Caller {
     return arguments.needs_gradient ? record(*values) : launch(arguments, values);
   }
 
-  nb::object run(const nb::args& values) const {
+  nb::object run(const nb::tuple& values, bool is_for_dispatcher) const {
     Arguments arguments(torch, values, true);
     if (!arguments.is_plain) {
       throw nb::type_error("an op takes dense tensors, numbers, text, dtypes, None and lists of these");
     }
-    return launch(arguments, values);
+    return launch(arguments, values, is_for_dispatcher);
   }
 };
 
@@ -186,8 +189,9 @@ void bind_torch_calls(nb::module_& module) {
            "parameter_type"_a, "dtype_type"_a, "observers"_a, "is_grad_enabled"_a, "is_deterministic"_a,
            "current_gpu"_a, "is_negated"_a);
   nb::class_<Launch>(module, "Launch")
-      .def(nb::init<Object, Objects, size_t, bool, std::vector<std::pair<size_t, int64_t>>, int32_t, Object>(),
-           "graph"_a, "allocators"_a, "result_count"_a, "returns_tuple"_a, "slots"_a, "device"_a, "current_stream"_a)
+      .def(nb::init<Object, Objects, std::vector<bool>, bool, std::vector<std::pair<size_t, int64_t>>, int32_t,
+                    Object>(),
+           "graph"_a, "allocators"_a, "is_wanted"_a, "returns_tuple"_a, "slots"_a, "device"_a, "current_stream"_a)
       .def_ro("graph", &Launch::graph);
   nb::class_<Caller>(module, "Caller")
       .def(nb::init<Torch, nb::typed<nb::dict, nb::bytes, Launch>, Object, Object, Object>(), "torch"_a, "launches"_a,
@@ -195,7 +199,13 @@ void bind_torch_calls(nb::module_& module) {
       .def_rw("record", &Caller::record)
       .def("call", &Caller::call, nb::sig("def call(self, arguments: tuple[object, ...], /) -> object"),
            "Takes the shortest way that means the same as the registered op.")
-      .def("run", &Caller::run, nb::sig("def run(self, *arguments: object) -> object"), "The op's kernel.");
+      .def(
+          "run", [](const Caller& self, const nb::tuple& values) { return self.run(values, false); },
+          nb::sig("def run(self, arguments: tuple[object, ...], /) -> object"),
+          "The same, for tensors that are known to be plain.")
+      .def(
+          "kernel", [](const Caller& self, const nb::args& values) { return self.run(values, true); },
+          nb::sig("def kernel(self, *arguments: object) -> object"), "What the dispatcher calls.");
 }
 
 }  // namespace treadle::python

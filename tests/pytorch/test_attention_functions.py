@@ -110,7 +110,7 @@ def test_packed_sequences_may_have_fewer_queries_than_keys(make):
 @pytest.mark.parametrize("has_gaps", [False, True])
 def test_tokens_in_no_sequence_get_zeros(make, has_gaps):
     starts, rows = make.integers([1, 6, 9]), [1, 2, 3, 6, 7, 8] if has_gaps else list(range(1, 9))
-    options = dict.fromkeys(("seq_len_q", "seq_len_kv"), make.integers([3, 3])) if has_gaps else {"zero_padding": True}
+    options = dict.fromkeys(("seq_len_q", "seq_len_kv"), make.integers([3, 3])) if has_gaps else {}
 
     def padded(*tensors):
         return varlen_attention(*tensors, starts, starts, 5, 5, is_causal=True, return_lse=True, **options)

@@ -69,7 +69,16 @@ def test_it_repeats_itself_under_autocast_in_deterministic_mode(name, device):
             second, _ = results_and_gradients(case.function, tensors, upstream)
     finally:
         torch.use_deterministic_algorithms(False)
-    keeps_type = name in ("linear", "gated_mlp", "rms_norm", "layer_norm", "rope", "causal_conv1d")  # Or adds fp32.
+    # Or they add fp32.
+    keeps_type = name in (
+        "linear",
+        "gated_mlp",
+        "rms_norm",
+        "layer_norm",
+        "rope",
+        "causal_conv1d",
+        "softmax_cross_entropy",
+    )
     assert first[0].dtype == (torch.float32 if keeps_type else torch.bfloat16)
     assert all(map(torch.equal, first, second))
     assert_close(first, results_and_gradients(case.function, tensors, upstream)[0], case.tolerance or 3e-2)

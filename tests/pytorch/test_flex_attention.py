@@ -8,7 +8,7 @@ import torch
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, and_masks, create_block_mask, or_masks
 from torch_cases import Maker, assert_close, assert_matches, plain_attention, results_and_gradients
 
-from treadle.torch import flex_attention, graphs_of
+from treadle.torch import flex_attention, graphs_of, score_tensors
 
 pytestmark = pytest.mark.devices("cpu", "cuda")
 BATCH, HEADS, QUERIES, KEYS = 2, 4, 150, 200
@@ -116,7 +116,9 @@ def test_the_gradient_of_a_captured_tensor_passes_through_any_function(make, nam
 
 
 @pytest.mark.parametrize("is_compiled", [False, True])
-def test_captured_tensors_get_gradients(make, is_compiled):
+def test_captured_tensors_get_gradients(make, is_compiled, monkeypatch):
+    monkeypatch.setattr(score_tensors, "SCORES_AT_A_TIME", BATCH * HEADS * 7 * 20)
+
     def learned(table, gain):
         return lambda s, b, h, i, j: torch.where(j < 15, s * gain[h] + table[h, i - j], -math.inf)
 
@@ -132,6 +134,19 @@ def test_captured_tensors_get_gradients(make, is_compiled):
         *inputs(make, 20, 20),
         make(HEADS, 40),
         make(HEADS),
+    )
+
+
+def test_a_captured_table_need_not_cover_what_is_masked(make):
+    def window(b, h, i, j):
+        return (i >= j) & (i - j < 5)
+
+    block_mask = blocks_of(window, make)
+    assert_matches(
+        lambda *t: ours(lambda s, b, h, i, j: s + t[3][i - j], block_mask)(*t[:3]),
+        lambda *t: reference(lambda s, b, h, i, j: s + t[3][(i - j).clamp(0, 4)], window)(*t[:3]),
+        *inputs(make),
+        make(5),
     )
 
 

@@ -26,6 +26,7 @@ STEPS = {
     "layer_norm": [["rows"], ["rows"]],
     "conv2d": [[CONVOLUTION], [MAP, CONVOLUTION, CONVOLUTION]],
     "causal_conv1d": [["depthwise_convolution"], ["causal_conv1d_backward"]],
+    "softmax_cross_entropy": [["rows"], ["pointwise"]],
     "rope": [["pointwise"], ["pointwise"]],
 }
 """For each op that is called, the engine of each step."""

@@ -97,6 +97,39 @@ def test_the_residual_stream_keeps_its_wider_type_and_may_be_used_alone(device):
     assert all(gradient.eq(1).all() for gradient in torch.autograd.grad(total.sum(), (x, stream)))
 
 
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize("classes", [7, 50257])
+def test_the_loss_leaves_out_ignored_targets_whatever_their_logits(make, classes, reduction):
+    logits, targets = make(2, 3, classes, scale=4), make.integers([[0, -100, 5], [classes - 1, 2, 2]])
+    logits.detach()[:, :, 1] = -math.inf
+    exact = logits.detach().double().requires_grad_()
+    logits.detach()[0, 1] = math.nan
+    found, upstream = results_and_gradients(
+        lambda x: ours.softmax_cross_entropy(x, targets, reduction=reduction), [logits]
+    )
+    expected, _ = results_and_gradients(
+        lambda x: functional.cross_entropy(x.mT, targets.long(), reduction=reduction), [exact], upstream
+    )
+    assert_close(found[:1], expected[:1], 1e-5)
+    assert_close(found[1:], expected[1:], 1e-2)
+
+
+def test_a_target_that_names_no_class_gives_nan(make):
+    losses = ours.softmax_cross_entropy(
+        make(4, 8), torch.tensor([-1, 8, 2**32, 7], device=make.device), reduction="none"
+    )
+    assert losses.isnan().tolist() == [True, True, True, False]
+
+
+def test_under_autocast_a_weights_gradient_is_not_rounded(device):
+    make = Maker(device.name, torch.float32)
+    x, weight, upstream = make.constant(40, 64).bfloat16(), make(24, 64), make.constant(40, 24).bfloat16()
+    with torch.autocast(device.name, torch.bfloat16):
+        (y, gradient), _ = results_and_gradients(ours.linear, [x, weight], [upstream])
+    assert torch.equal(y, ours.linear(x, weight.bfloat16()))
+    assert_close([gradient], [upstream.double().T @ x.double()], 1e-5)
+
+
 @pytest.mark.parametrize("interleaved", [False, True])
 def test_rope_on_some_of_the_channels(make, interleaved):
     cos, sin = make.constant(2, 1, 9, 8), make.constant(2, 1, 9, 8)

@@ -232,6 +232,11 @@ CASES = {
         lambda x, w, b: functional.silu(functional.layer_norm(x, (4, 16), w, b)),
         lambda make, n: (make(n, 4, 16), make(4, 16), make(4, 16)),
     ),
+    "softmax_cross_entropy": Case(
+        lambda x, t: ours.softmax_cross_entropy(x, t, ignore_index=1, reduction="none").to(x.dtype),
+        lambda x, t: functional.cross_entropy(x, t, ignore_index=1, reduction="none"),
+        lambda make, n: (make(n, 72, scale=3), make.integers([row * 7 % 72 for row in range(6, n + 6)]).long() // 7),
+    ),
     "rope": Case(
         ours.rope, plain_rope, lambda make, n: (heads(make, n, 4), make.constant(n, 32), make.constant(n, 32))
     ),

@@ -8,6 +8,7 @@ from .explain import graphs_of
 from .flex import flex_attention
 from .gated_block import gated_attention
 from .linear_attention import gated_delta_net, kimi_delta_attention, mamba2
+from .loss import softmax_cross_entropy
 from .masked_attention import block_map_of_intervals, block_map_of_lists, block_sparse_attention, hstu_attention
 from .norms import layer_norm, rms_norm
 from .rotary import rope
@@ -55,6 +56,7 @@ __all__ = [
     "rms_norm",
     "rope",
     "scaled_dot_product_attention",
+    "softmax_cross_entropy",
     "sparse_attention",
     "top_k",
     "varlen_attention",

@@ -97,7 +97,7 @@ def varlen_attention(
     bottom_right: bool = True,
     seq_len_q: Tensor | None = None,
     seq_len_kv: Tensor | None = None,
-    zero_padding: bool = False,
+    zero_padding: bool = True,
     sinks: Tensor | None = None,
     soft_cap: float | None = None,
     return_lse: bool = False,
@@ -108,15 +108,14 @@ def varlen_attention(
         query, key, value: [tokens, heads, features]. The result is too, and the log-sum-exp is [heads, tokens].
         cu_seq_len_q, cu_seq_len_kv: [sequences + 1] integers on the device: where each starts, and where the last ends.
         max_seq_len_q, max_seq_len_kv: At least the longest length.
-        seq_len_q, seq_len_kv: For sequences that do not fill the room up to the next. They imply `zero_padding`.
-        zero_padding: Tokens that are in no sequence get zeros, in the gradients too, for the cost of clearing each
-            result first. Without it, theirs are undefined.
+        seq_len_q, seq_len_kv: For sequences that do not fill the room up to the next.
+        zero_padding: Tokens that are in no sequence get zeros, in the gradients too. If there are none, False saves
+            clearing each result first.
     """
     query, key, value = autocast(query, key, value)
     tensors = (_in_fp32(sinks), seq_len_q, seq_len_kv, cu_seq_len_q, cu_seq_len_kv, None, None, _seed(query, dropout_p))
     band = (left_bound, 0 if is_causal else right_bound, bottom_right)
     sizes = (max_seq_len_q, max_seq_len_kv)
-    zero_padding = zero_padding or seq_len_q is not None or seq_len_kv is not None
     results = forward(query, key, value, None, *tensors, *sizes, dropout_p, scale, soft_cap, *band, zero_padding)
     return results if return_lse else results[0]
 
@@ -149,7 +148,7 @@ def paged_attention(
     (query,) = autocast(query)
     tensors = (None, _in_fp32(sinks), None, seq_len_kv, cu_seq_len_q, None, page_table, None, None)
     band = (left_bound, 0 if is_causal else None, True)
-    results = forward(query, key_cache, value_cache, *tensors, max_seq_len_q, 0, 0.0, scale, soft_cap, *band, False)
+    results = forward(query, key_cache, value_cache, *tensors, max_seq_len_q, 0, 0.0, scale, soft_cap, *band, True)
     return results if return_lse else results[0]
 
 

@@ -101,6 +101,8 @@ class Side:
 
     def write(self, output: treadle.tensor, result: Tensor, is_lse: bool = False) -> None:
         self._spread(self.graph.write(output, result, functools.partial(self._arrange, is_lse)))
+        if self.starts and getattr(self.graph.named, "zero_padding", True):  # Some tokens may be in no sequence.
+            self.graph.fill_first(result, -math.inf if is_lse else 0)
 
     def _arrange(self, is_lse: bool, tensor: Tensor) -> Tensor:
         tensor = tensor[..., None] if is_lse else tensor.transpose(0, 1) if self.starts else tensor
@@ -171,9 +173,6 @@ def _declare(graph: OpGraph, *_: Any) -> None:
     output, lse = graph.sdpa(generate_stats=True, **options)
     queries.write(output, graph.results[0])
     queries.write(lse, graph.results[1], is_lse=True)
-    if graph.named.zero_padding:
-        graph.fill_first(graph.results[0], 0)
-        graph.fill_first(graph.results[1], -math.inf)
 
 
 def _declare_gradients(graph: OpGraph, wanted: dict[str, Tensor]) -> None:
@@ -195,8 +194,6 @@ def _declare_gradients(graph: OpGraph, wanted: dict[str, Tensor]) -> None:
     for name, side, gradient in zip(("query", "key", "value"), (queries, keys, keys), found, strict=True):
         if name in wanted:
             side.write(gradient, wanted[name])
-            if given.zero_padding:
-                graph.fill_first(wanted[name], 0)
         else:
             gradient.set_data_type(graph.arguments[name].dtype)
 

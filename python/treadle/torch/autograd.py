@@ -19,7 +19,7 @@ def recorded(name: str, run: Function, save: Function, backward: Function) -> An
     """For plain tensors."""
 
     def forward(ctx: Any, *arguments: Any) -> Any:
-        output = run(*arguments)
+        output = run(arguments)
         save(ctx, arguments, output)
         return output
 

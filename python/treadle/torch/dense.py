@@ -11,6 +11,7 @@ from .checks import require_axes, require_floating, require_shape
 from .epilogue import activate, activation_gradient, add, narrow, total
 from .gradients import Gradients
 from .graph_op import GraphOp, autocast, is_training
+from .narrowing import as_narrowed, autocast_but_for_wide_weights, narrowed, room_to_narrow
 from .op_graph import OpGraph, as_rows
 
 FP8 = torch.float8_e4m3fn
@@ -26,7 +27,7 @@ def linear(
     residual: Tensor | None = None,
 ) -> Tensor:
     """activation(input @ weight.T + bias) + residual, in one kernel. The result has the type of the sum."""
-    input, weight = autocast(input, weight)
+    input, weight = autocast_but_for_wide_weights(input, weight)
     keeps = activation is not None and is_training(input, weight, bias)
     output: Tensor = layer(input, weight, None, bias, residual, activation, False, keeps)[0]
     return output
@@ -78,8 +79,8 @@ def _allocate_layer(
     activation: str | None,
     in_fp8: bool,
     keeps: bool,
-) -> tuple[Tensor, Tensor]:
-    """The result, and what the activation was given."""
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The result, what the activation was given, and the weight in the input's type."""
     require_axes("weight", weight, "outputs", "inputs")
     require_shape("input", input, (*input.shape[:-1], weight.shape[1]))
     require_shape("bias", bias, weight.shape[:1])
@@ -88,7 +89,8 @@ def _allocate_layer(
     if in_fp8 and (weight.element_size() == 1) != (weight_scale is not None):
         raise ValueError(f"weight is of {weight.dtype}; one in fp8 needs a weight_scale, and no other takes one")
     output = _room_for_product(input, weight, residual)
-    return output, input.new_empty(output.shape if keeps else 0)
+    narrow_weight = input.new_empty(0) if in_fp8 else room_to_narrow(weight, input)
+    return output, input.new_empty(output.shape if keeps else 0), narrow_weight
 
 
 class _Factor(NamedTuple):
@@ -130,9 +132,10 @@ def _sizes(graph: OpGraph) -> tuple[int, int, int]:
 
 
 def _declare_layer(graph: OpGraph, *_: Any) -> None:
-    given, (output, before) = graph.named, graph.results
+    given, (output, before, narrow_weight) = graph.named, graph.results
     tokens, outputs, inputs = _sizes(graph)
-    x, weight = _factor(graph, graph.rows(given.input), tokens, inputs), _matrix(graph, given.weight)
+    x = _factor(graph, graph.rows(given.input), tokens, inputs)
+    weight = narrowed(graph, given.weight, narrow_weight, lambda matrix: matrix[None])
     if given.weight_scale is None:
         value = _product(graph, x, _factor(graph, weight, outputs, inputs))
     else:
@@ -153,7 +156,7 @@ def _declare_layer_gradients(graph: OpGraph, wanted: dict[str, Tensor]) -> None:
         graph.write(total(graph, gradient), wanted["bias"], as_rows)
     gradient = narrow(graph, gradient, dtype)
     if "input" in wanted:
-        weight = _matrix(graph, given.weight)
+        weight = _matrix(graph, as_narrowed(graph, given.weight, given.narrow_weight))
         if given.weight_scale is not None:
             weight = graph.mul(weight, _given_scale(graph))
         factors = _factor(graph, gradient, tokens, outputs), _factor(graph, weight, inputs, outputs, is_turned=True)
@@ -166,7 +169,13 @@ def _declare_layer_gradients(graph: OpGraph, wanted: dict[str, Tensor]) -> None:
 
 
 layer = GraphOp("linear", _allocate_layer, _declare_layer)
-Gradients(layer, _declare_layer_gradients, ["input", "weight", "bias"], saves={"before": 1}, added="residual")
+Gradients(
+    layer,
+    _declare_layer_gradients,
+    ["input", "weight", "bias"],
+    saves={"before": 1, "narrow_weight": 2},
+    added="residual",
+)
 
 
 def gated_mlp(
@@ -182,24 +191,27 @@ def gated_mlp(
 
     Training keeps the two projections, and computes their product again in the backward pass.
     """
-    tensors = autocast(input, w_gate, w_up, w_down)
+    tensors = autocast_but_for_wide_weights(input, w_gate, w_up, w_down)
     output: Tensor = mlp(*tensors, residual, activation, is_training(*tensors))[0]
     return output
 
 
 def _allocate_mlp(
     input: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor, residual: Tensor | None, activation: str, keeps: bool
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """The result, the two projections, and the weights in the input's type."""
     require_axes("w_down", w_down, "outputs", "hidden")
     for name, weight in (("w_gate", w_gate), ("w_up", w_up)):
         require_shape(name, weight, (w_down.shape[1], input.shape[-1]))
     hidden = (*input.shape[:-1], w_down.shape[1]) if keeps else 0
-    return _room_for_product(input, w_down, residual), input.new_empty(hidden), input.new_empty(hidden)
+    output, gate, up = _room_for_product(input, w_down, residual), input.new_empty(hidden), input.new_empty(hidden)
+    return output, gate, up, room_to_narrow(w_gate, input), room_to_narrow(w_up, input), room_to_narrow(w_down, input)
 
 
 def _declare_mlp(graph: OpGraph, *_: Any) -> None:
-    given, (output, *kept) = graph.named, graph.results
-    w_gate, w_up, w_down = (graph.view(w, lambda t: t.T[None]) for w in (given.w_gate, given.w_up, given.w_down))
+    given, output, kept, rooms = graph.named, graph.results[0], graph.results[1:3], graph.results[3:]
+    pairs = zip((given.w_gate, given.w_up, given.w_down), rooms, strict=True)
+    w_gate, w_up, w_down = (narrowed(graph, weight, room, lambda matrix: matrix.T[None]) for weight, room in pairs)
     x = graph.rows(given.input)
     gate, up = graph.matmul(x, w_gate), graph.matmul(x, w_up)
     if given.keeps:
@@ -214,7 +226,9 @@ def _declare_mlp_gradients(graph: OpGraph, wanted: dict[str, Tensor]) -> None:
     given, dtype = graph.named, graph.arguments["input"].dtype
     x, gate, up, gradient = map(graph.rows, (given.input, given.gate, given.up, given.gradient))
     gradient = narrow(graph, gradient, dtype)
-    d_hidden = graph.matmul(gradient, _matrix(graph, given.w_down))
+    pairs = ((given.w_gate, given.narrow_gate), (given.w_up, given.narrow_up), (given.w_down, given.narrow_down))
+    w_gate, w_up, w_down = (_matrix(graph, as_narrowed(graph, *pair)) for pair in pairs)
+    d_hidden = graph.matmul(gradient, w_down)
     d_gate = narrow(graph, activation_gradient(graph, given.activation, graph.mul(d_hidden, up), gate), dtype)
     activated = activate(graph, given.activation, gate)
     d_up = narrow(graph, graph.mul(d_hidden, activated), dtype)
@@ -224,11 +238,15 @@ def _declare_mlp_gradients(graph: OpGraph, wanted: dict[str, Tensor]) -> None:
         if name in wanted:
             graph.write(graph.matmul(_transposed(graph, rows), columns), wanted[name], as_rows)
     if "input" in wanted:
-        first = graph.matmul(d_gate, _matrix(graph, given.w_gate)).set_data_type(dtype)
-        graph.write(graph.add(first, graph.matmul(d_up, _matrix(graph, given.w_up))), wanted["input"], as_rows)
+        first = graph.matmul(d_gate, w_gate).set_data_type(dtype)
+        graph.write(graph.add(first, graph.matmul(d_up, w_up)), wanted["input"], as_rows)
 
 
 mlp = GraphOp("gated_mlp", _allocate_mlp, _declare_mlp)
 Gradients(
-    mlp, _declare_mlp_gradients, ["input", "w_gate", "w_up", "w_down"], saves={"gate": 1, "up": 2}, added="residual"
+    mlp,
+    _declare_mlp_gradients,
+    ["input", "w_gate", "w_up", "w_down"],
+    saves={"gate": 1, "up": 2, "narrow_gate": 3, "narrow_up": 4, "narrow_down": 5},
+    added="residual",
 )

@@ -11,6 +11,7 @@ import treadle
 from .checks import require_floating, require_shape
 from .gradients import Gradients
 from .graph_op import GraphOp, autocast, is_training
+from .narrowing import as_narrowed, autocast_but_for_wide_weights, narrowed, room_to_narrow
 from .op_graph import OpGraph, as_rows
 
 
@@ -24,30 +25,37 @@ def moe_mlp(x: Tensor, w_up: Tensor, w_down: Tensor, expert_ids: Tensor, expert_
         expert_ids: [tokens, top], int32 or int64. A choice that names no expert adds nothing.
         expert_weights: [tokens, top].
     """
-    x, w_up, w_down = autocast(x, w_up, w_down)
+    x, w_up, w_down = autocast_but_for_wide_weights(x, w_up, w_down)
     output: Tensor = layer(x, w_up, w_down, expert_ids, expert_weights, is_training(x, w_up, w_down, expert_weights))[0]
     return output
 
 
 def _allocate_layer(
     x: Tensor, w_up: Tensor, w_down: Tensor, expert_ids: Tensor, expert_weights: Tensor, keeps: bool
-) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape), x.new_empty(expert_ids.numel() if keeps else 0, 3 * w_down.shape[-1])
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    saved = x.new_empty((expert_ids.numel(), 3 * w_down.shape[-1]) if keeps else 0)
+    return x.new_empty(x.shape), saved, room_to_narrow(w_up, x), room_to_narrow(w_down, x)
+
+
+def _declare_layer(graph: OpGraph, x: Any, w_up: Any, w_down: Any, *rest: Any) -> list[treadle.tensor | None]:
+    w_up, w_down = narrowed(graph, w_up, graph.results[2]), narrowed(graph, w_down, graph.results[3])
+    return [*graph.moe_mlp(x, w_up, w_down, *rest), None, None]
 
 
 _TRAINED = ("x", "w_up", "w_down", "expert_weights")
 
 
 def _declare_layer_gradients(graph: OpGraph, wanted: dict[str, Tensor]) -> None:
-    gradient, saved, x, w_up, w_down, ids, weights = graph.operands[:7]
+    gradient, saved, narrow_up, narrow_down, x, w_up, w_down, ids, weights = graph.operands[:9]
+    w_up, w_down = as_narrowed(graph, w_up, narrow_up), as_narrowed(graph, w_down, narrow_down)
     gradients = graph.moe_mlp_backward(gradient, x, w_up, w_down, ids, weights, saved)
     for name, found in zip(_TRAINED, gradients, strict=True):
         if name in wanted:
             graph.write(found, wanted[name])
 
 
-layer = GraphOp("moe_mlp", _allocate_layer, treadle.pygraph.moe_mlp)
-Gradients(layer, _declare_layer_gradients, _TRAINED, saves={"saved": 1})
+layer = GraphOp("moe_mlp", _allocate_layer, _declare_layer)
+Gradients(layer, _declare_layer_gradients, _TRAINED, saves={"saved": 1, "narrow_up": 2, "narrow_down": 3})
 
 
 def grouped_mm(

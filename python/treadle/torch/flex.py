@@ -1,6 +1,6 @@
 """Attention with PyTorch's own score functions and block masks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,16 +12,24 @@ import treadle
 from .attention_op import fold_lse_gradient, in_layout_of, scale_of
 from .checks import require_axes
 from .gradients import Gradients
-from .graph_op import GraphOp, annotate, autocast, is_training
+from .graph_op import GraphOp, annotate, autocast, like_if
+from .masked_attention import block_map_of_lists
 from .op_graph import OpGraph
 from .score_graph import ScoreGraph, Value
-from .score_tensors import evaluate
+from .score_tensors import FULL_BLOCK, PARTIAL_BLOCK, Attention, captured_gradients
 from .score_trace import INT32, MAX_TENSORS, Trace
 
 BLOCK_MULTIPLE = 64
-PARTIAL_BLOCK, FULL_BLOCK = 1, 2
 _LISTS = ("kv_indices", "kv_num_blocks", "full_kv_indices", "full_kv_num_blocks")
 _CAPTURED = [f"captured_{index}" for index in range(MAX_TENSORS)]
+_LIST_AXES = (4, 3, 4, 3)
+_ARGUMENTS: dict[str, Any] = (
+    dict.fromkeys(("query", "key", "value"), Tensor)
+    | dict.fromkeys((*_LISTS, *_CAPTURED), Tensor | None)
+    | {"score": str, "mask": str, "integers": list[int], "reals": list[float], "block_size": list[int]}
+    | {"scale": float | None, "wants_maxima": bool}
+)
+_OF_CAPTURED = dict.fromkeys(("gradient", "output", "lse"), Tensor) | _ARGUMENTS | {"wanted": list[bool]}
 
 
 def flex_attention(
@@ -48,7 +56,6 @@ def flex_attention(
 
     trace = Trace(query.device)
     score = "" if score_mod is None else trace.program(score_mod, takes_score=True)
-    bias = _zero_with_gradients(query, key, trace, score, scale) if is_training(*trace.tensors) else None
     mask, lists, block_size = "", (None,) * len(_LISTS), (0, 0)
     if block_mask is not None:
         if tuple(block_mask.seq_lengths) != (shape[-2], key_shape[-2]):
@@ -56,23 +63,13 @@ def flex_attention(
         if block_mask.mask_mod is not theirs.noop_mask:
             mask = trace.program(block_mask.mask_mod, takes_score=False)
         lists, block_size = tuple(getattr(block_mask, name) for name in _LISTS), block_mask.BLOCK_SIZE
-    captured = [each.detach() if each.requires_grad else each for each in trace.tensors]
-    captured += [None] * (MAX_TENSORS - len(captured))
+    captured = (*trace.tensors, *[None] * (MAX_TENSORS - len(trace.tensors)))
     wants_maxima = return_aux is not None and return_aux.max_scores
     settings = (score, mask, trace.integers, trace.reals, block_size, scale, wants_maxima)
-    output, lse, maxima = forward(query, key, value, bias, *lists, *captured, *settings)
+    output, lse, maxima = forward(query, key, value, *lists, *captured, *settings)
     if return_aux is not None:
         return output, theirs.AuxOutput(lse if return_aux.lse else None, maxima if wants_maxima else None)
     return (output, lse) if return_lse else output
-
-
-def _zero_with_gradients(query: Tensor, key: Tensor, trace: Trace, program: str, scale: float | None) -> Tensor:
-    """A bias of zeros, through which the gradient of each score reaches the tensors that the program has captured."""
-    with torch.no_grad():
-        keys = key.float().repeat_interleave(query.shape[1] // key.shape[1], 1)
-        scores = (query.float() @ keys.mT).float() * (query.shape[3] ** -0.5 if scale is None else scale)
-    modified = evaluate(program, trace, scores)
-    return torch.where(modified.isfinite(), modified - modified.detach(), 0)
 
 
 def _allocate(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -84,26 +81,20 @@ def _allocate(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Te
     return in_layout_of(query, value.shape[3]), lse, maxima
 
 
-annotate(
-    _allocate,
-    dict.fromkeys(("query", "key", "value"), Tensor)
-    | dict.fromkeys(("bias", *_LISTS, *_CAPTURED), Tensor | None)
-    | {"score": str, "mask": str, "integers": list[int], "reals": list[float], "block_size": list[int]}
-    | {"scale": float | None, "wants_maxima": bool},
-    result_count=3,
-)
+annotate(_allocate, _ARGUMENTS, result_count=3)
 
 
 def _as_column(rows: Tensor) -> Tensor:
     return rows[..., None]
 
 
-def _block_map(graph: OpGraph, keys: int) -> treadle.tensor:
-    def with_axes(count: int) -> Callable[[Tensor], Tensor]:
-        return lambda tensor: tensor[(None,) * (count - tensor.dim())]
+def _with_axes(count: int) -> Callable[[Tensor], Tensor]:
+    return lambda tensor: tensor[(None,) * (count - tensor.dim())]
 
+
+def _block_map(graph: OpGraph, keys: int) -> treadle.tensor:
     lists = [getattr(graph.named, name) for name in _LISTS]
-    lists = [each and graph.view(each, with_axes(count)) for each, count in zip(lists, (4, 3, 4, 3), strict=True)]
+    lists = [each and graph.view(each, _with_axes(count)) for each, count in zip(lists, _LIST_AXES, strict=True)]
     return graph.block_map_of_lists(lists[0], lists[1], lists[2], lists[3], -(-keys // graph.named.block_size[1]))
 
 
@@ -122,7 +113,7 @@ def _options(graph: OpGraph) -> dict[str, Any]:
     given = graph.named
     dims = [*graph.arguments["query"].shape[:3], graph.arguments["key"].shape[2]]
     scores = ScoreGraph(graph, dims, [getattr(given, name) for name in _CAPTURED])
-    options = {"q": given.query, "k": given.key, "v": given.value, "attn_scale": scale_of(graph), "bias": given.bias}
+    options = {"q": given.query, "k": given.key, "v": given.value, "attn_scale": scale_of(graph)}
     options["name"] = "flex_attention"
     if given.score:
         options["score_mod"] = lambda _, score: scores.run(given.score, score).tensor
@@ -156,7 +147,6 @@ def _declare_gradients(graph: OpGraph, wanted: dict[str, Tensor]) -> None:
         o=given.output,
         dO=given.gradient,
         stats=graph.view(given.lse, _as_column),
-        dBias=graph.write(treadle.tensor(), wanted["bias"]) if "bias" in wanted else None,
         use_deterministic_algorithm=torch.are_deterministic_algorithms_enabled(),
         **_options(graph),
     )
@@ -166,12 +156,43 @@ def _declare_gradients(graph: OpGraph, wanted: dict[str, Tensor]) -> None:
             graph.write(gradient, wanted[name])
 
 
+def _allocate_of_captured(gradient: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    given = dict(zip(_OF_CAPTURED, (gradient, *rest), strict=True))
+    return tuple(like_if(is_wanted, given[name], gradient) for name, is_wanted in zip(_CAPTURED, rest[-1], strict=True))
+
+
+def _gradients_of_captured(*arguments: Any) -> tuple[Tensor, ...]:
+    given, results = dict(zip(_OF_CAPTURED, arguments, strict=True)), _allocate_of_captured(*arguments)
+    given |= {"captured": [given[name] for name in _CAPTURED], "block_map": None}
+    if given["kv_indices"] is not None:
+        pairs = zip((given[name] for name in _LISTS), _LIST_AXES, strict=True)
+        lists = [None if each is None else _with_axes(count)(each) for each, count in pairs]
+        given["block_map"] = block_map_of_lists(*lists, key_blocks=-(-given["key"].shape[2] // given["block_size"][1]))
+    wanted = [index for index, is_wanted in enumerate(given["wanted"]) if is_wanted]
+    found = captured_gradients(Attention(*(given[name] for name in Attention._fields)), wanted)
+    for index, gradient in zip(wanted, found, strict=True):
+        results[index].copy_(gradient)
+    return results
+
+
+class _Gradients(Gradients):
+    def _find(self, found: list[Tensor | None], needed: Sequence[bool], arguments: Sequence[Any]) -> None:
+        super()._find(found, needed, arguments)
+        first = list(_ARGUMENTS).index(_CAPTURED[0])
+        if any(wanted := list(needed[first : first + MAX_TENSORS])):
+            gradients = zip(of_captured(*arguments, wanted), wanted, strict=True)
+            found[first : first + MAX_TENSORS] = [each if is_wanted else None for each, is_wanted in gradients]
+
+
 forward = GraphOp("flex_attention", _allocate, _declare)
-Gradients(
+_Gradients(
     forward,
     _declare_gradients,
-    ["query", "key", "value", "bias"],
+    ["query", "key", "value"],
     saves={"output": 0, "lse": 1},
     like=in_layout_of,
     fold=fold_lse_gradient,
 )
+annotate(_gradients_of_captured, _OF_CAPTURED, MAX_TENSORS)
+of_captured = torch.library.custom_op("treadle::flex_captured_backward", _gradients_of_captured, mutates_args=())
+of_captured.register_fake(_allocate_of_captured)

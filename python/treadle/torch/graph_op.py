@@ -46,7 +46,8 @@ class GraphOp:
     dispatcher, which costs several times as much as a launch. Arguments are given by position.
 
     `allocate(*arguments)` returns a new tensor for the result, or a tuple of them; autograd is slow on a list. Its
-    annotations are the op's schema, and it also serves for fake tensors. The first argument is a tensor.
+    annotations are the op's schema, and it also serves for fake tensors. The first argument is a tensor. An op cannot
+    return None, so a result that is not wanted has the shape (0,); the short way does give None for it.
 
     `declare(graph, *arguments)` gets an OpGraph, and graph tensors in place of PyTorch's. It returns one for each
     result, with None where the result is not wanted or was given to `graph.write`; or None for all of them.
@@ -74,7 +75,7 @@ class GraphOp:
         self._mutated = [index for index, parameter in enumerate(self._parameters) if parameter.name in mutates]
         self._caller = core.Caller(_TORCH, self.graphs, self._build, self._dispatch, self.op)
         self._set_rule(lambda *_: None, self._refuse_gradient)
-        _LIBRARY.impl(name, self._caller.run, "CompositeExplicitAutograd")
+        _LIBRARY.impl(name, self._caller.kernel, "CompositeExplicitAutograd")
         torch.library.register_fake(self.op, allocate, lib=_LIBRARY)
         self.registered[self.op] = self
 
@@ -116,7 +117,7 @@ class GraphOp:
             allocators = [_allocator(each.shape, each.stride(), each.dtype, device) for each in graph.results]
             for index, value in graph.fills.items():
                 allocators[index] = functools.partial(_filled, allocators[index], value)
-            result_count = len(allocators)
+            is_wanted = graph.wanted_results()
             try:
                 graph.build([treadle.heur_mode.A])
             finally:
@@ -127,7 +128,7 @@ class GraphOp:
         launch = core.Launch(
             graph,
             allocators,
-            result_count,
+            is_wanted,
             graph.returns_tuple,
             graph.slots(),
             ordinal,
@@ -176,7 +177,7 @@ def annotate(function: Any, types: Mapping[str, Any], result_count: int) -> None
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
     function.__signature__ = inspect.Signature(
         [inspect.Parameter(name, kind, annotation=annotation) for name, annotation in types.items()],
-        return_annotation=tuple.__class_getitem__((Tensor,) * result_count),
+        return_annotation=Tensor if result_count == 1 else tuple.__class_getitem__((Tensor,) * result_count),
     )
 
 
@@ -200,5 +201,5 @@ def is_training(*tensors: Tensor | None) -> bool:
 
 
 def like_if(is_wanted: bool, tensor: Tensor | None, anchor: Tensor) -> Tensor:
-    """Room for a gradient. An op cannot return None, so one that is not wanted is empty."""
+    """Room for a gradient."""
     return tensor.new_empty(tensor.shape) if is_wanted and tensor is not None else anchor.new_empty(0)

@@ -138,7 +138,7 @@ def _declare_backward(graph: OpGraph, *_: Any) -> None:
 def _save(ctx: Any, arguments: Sequence[Any], output: Sequence[Tensor]) -> None:
     input, residual, weight, bias, normalized_shape, _, _, activation = arguments
     ctx.save_for_backward(input if residual is None else output[1], output[2], weight, bias)
-    ctx.mark_non_differentiable(*output[1 if residual is None else 2 :])
+    ctx.mark_non_differentiable(*output[1 if residual is None and output[1] is not None else 2 :])
     ctx.set_materialize_grads(False)
     ctx.settings = len(normalized_shape), activation
 

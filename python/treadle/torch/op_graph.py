@@ -73,6 +73,10 @@ class OpGraph(treadle.pygraph):
         """For one of `results` that the graph writes only in part. It costs each call a launch."""
         self.fills[[id(each) for each in self.results].index(id(result))] = value
 
+    def wanted_results(self) -> list[bool]:
+        used = {number for number, _ in self._places}
+        return [each.shape != (0,) or self._numbers[id(each)] in used for each in self.results]
+
     def slots(self) -> list[tuple[int, int]]:
         return [self._places[uid] for uid in self._get_variant_pack_uids_sorted()]
 

@@ -52,7 +52,6 @@ def scaled_dot_product_attention(
         raise ValueError(f"query has {query.shape[1]} heads and key {key.shape[1]}; that needs enable_gqa=True")
     tokens = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
     starts = _starts(cumulative_seq_len_q, query), _starts(cumulative_seq_len_kv, key)
-    options["zero_padding"] = True  # The tensors have room for sequences that are all of the greatest length.
     packed = attention.varlen_attention(*tokens, *starts, query.shape[2], key.shape[2], **options)  # type: ignore[call-arg]
     return packed.unflatten(0, (query.shape[0], query.shape[2])).transpose(1, 2)
 
