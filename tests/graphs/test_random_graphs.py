@@ -7,12 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import random_layers  # noqa: F401  # Adds its growers.
-import random_recurrences  # noqa: F401
-import random_sparse  # noqa: F401  # Adds its growers.
+from growers import GROWERS
 from number_formats import ALL_TYPES, widen
 from random_graph import RandomGraph, RejectedError
-from random_ops import GROWERS
 from references import POINTWISE
 
 import treadle
@@ -21,7 +18,7 @@ SHARES = 32
 # Each graph compiles kernels of its own, which the emulated device does slowly.
 GRAPHS = {"cpu": 600, "emulated": SHARES, "cuda": 2000}
 SLOW_GRAPHS = {"cpu": 10000, "emulated": 300, "cuda": 2000}
-OPS = list(GROWERS)
+OPS = sorted(GROWERS)
 OTHER_OPS = [op for op in OPS if op not in POINTWISE]
 
 

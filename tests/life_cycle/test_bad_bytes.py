@@ -11,11 +11,8 @@ from pathlib import Path
 import layer
 import numpy as np
 import pytest
-import random_layers  # noqa: F401  # Adds its growers.
-import random_recurrences  # noqa: F401
-import random_sparse  # noqa: F401
+from growers import GROWERS
 from random_graph import RandomGraph, RejectedError
-from random_ops import GROWERS
 from references import POINTWISE
 
 import treadle

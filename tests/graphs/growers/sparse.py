@@ -4,8 +4,9 @@ import numpy as np
 import sparse_references as ref
 from number_formats import BF16, F16, F32, I32
 from random_graph import require
-from random_layers import rounding_of
-from random_ops import grows
+
+from .layers import rounding_of
+from .registry import grows
 
 
 def queries_and_keys(r):

@@ -4,9 +4,10 @@ import numpy as np
 import references as ref
 from number_formats import BF16, E4M3, E8M0, F16, F32, I32, U8, epsilon
 from random_graph import require
-from random_ops import grows, method
 
 import treadle
+
+from .registry import grows, method
 
 DESCALE = 0.5
 

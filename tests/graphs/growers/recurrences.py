@@ -3,7 +3,8 @@
 import numpy as np
 import recurrences
 from number_formats import F32, F64, I32, I64
-from random_ops import grows
+
+from .registry import grows
 
 
 @grows(*sorted(recurrences.RESULTS))
