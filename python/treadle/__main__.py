@@ -1,6 +1,7 @@
 """treadle's command line."""
 
 import argparse
+import importlib.util
 import json
 import sys
 from collections.abc import Iterator
@@ -48,10 +49,12 @@ def bench(arguments: argparse.Namespace) -> int:
     from .bench.ladders import COUNTERS, run_ladder
     from .bench.runner import run_benchmarks
 
+    if arguments.plot is not None and importlib.util.find_spec("matplotlib") is None:
+        raise RuntimeError("--plot needs Matplotlib: pip install matplotlib")
     if arguments.workload in COUNTERS and not arguments.list:
         return run_ladder(arguments)
-    if arguments.plot is not None or arguments.profile:
-        raise ValueError("--plot and --profile are for the ladders, `bench gemm` and `bench reduce`")
+    if arguments.profile:
+        raise ValueError("--profile is for the ladders, `bench gemm` and `bench reduce`")
     return run_benchmarks(arguments)
 
 
@@ -83,7 +86,7 @@ def make_parser() -> argparse.ArgumentParser:
     command.add_argument("--only", default="", metavar="REGEX", help="run the cases whose name matches")
     command.add_argument("--providers", default="", metavar="REGEX", help="run the providers whose name matches")
     command.add_argument("--json", metavar="FILE", help="also write the results there, after each case")
-    command.add_argument("--plot", nargs="?", const="", metavar="FILE", help="draw a ladder's rates")
+    command.add_argument("--plot", nargs="?", const="", metavar="FILE", help="draw the ratios, or a ladder's rates")
     command.add_argument("--profile", action="store_true", help="run a ladder's rung under Nsight Compute")
     command.set_defaults(run=bench)
     return parser

@@ -114,3 +114,15 @@ def test_the_benchmark_checks_what_it_times(monkeypatch, tmp_path, operation, st
     assert arguments.run(arguments) == status
     rows = json.loads(report.read_text())["rows"]
     assert [(row["provider"], "failure" in row) for row in rows] == [("treadle", bool(status)), ("torch", False)]
+
+
+def test_a_run_is_summed_up_and_drawn_beside_the_fastest_peer_that_was_right(tmp_path):
+    from treadle.bench.summary import plot_ratios, summary
+
+    times = {"a": {"treadle": 1, "treadle.tuned": 0.5, "x": 8, "y": 9}, "b": {"treadle": 4, "x": 1, "y": 2}}
+    rows = [{"case": c, "provider": p, "us": us, "count": 1} for c in times for p, us in times[c].items()]
+    rows[-2]["failure"] = "WRONG RESULT"
+    assert summary(rows).endswith("10.0 us in all; time / treadle's: total 2.00, geometric mean 2.00, least 0.50 (b)")
+    pytest.importorskip("matplotlib")
+    plot_ratios(rows, "title", str(tmp_path / "ratios.svg"))
+    assert "8.00  x" in (tmp_path / "ratios.svg").read_text()

@@ -61,7 +61,7 @@ def workload(
     """Registers a function from sizes to a Case, under its own name.
 
     `standard` is the sizes that run by default. `host_sizes` turns a length into a small size, for the host costs.
-    A suite has many sizes, which are summed up at the end. It runs only when it is named.
+    A suite has so many sizes that it runs only when it is named.
     """
 
     def register(make: Callable[..., Case]) -> Callable[..., Case]:

@@ -15,7 +15,7 @@ import torch
 
 import treadle
 
-from .frame import Case, Provider, optional, randn
+from .frame import Case, Provider, randn
 from .runner import Row, noting_failure, own_stream, verdict
 from .timing import DEVICE, device_microseconds, synchronize
 
@@ -196,8 +196,6 @@ def run_ladder(arguments: argparse.Namespace) -> int:
     request = Request.parse(arguments.workload, arguments.sizes)
     if arguments.profile:
         return profile(request)
-    if arguments.plot is not None and optional("matplotlib") is None:
-        raise RuntimeError("--plot needs Matplotlib: pip install matplotlib")
     gpus = treadle.query_devices()
     device = torch.cuda.get_device_name() if DEVICE == "cuda" else f"{gpus[0].name}, with copies" if gpus else "CPU"
     title, unit = f"{' '.join(request.words())} on {device}", "GFLOP/s" if request.ladder == "gemm" else "GB/s"

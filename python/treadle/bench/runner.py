@@ -21,7 +21,7 @@ import treadle
 
 from . import workloads
 from .frame import COPY, WORKLOADS, Case, Sizes, Workload
-from .summary import summary
+from .summary import plot_ratios, summary
 from .timing import DEVICE, as_list, device_microseconds, synchronize
 
 Row = dict[str, Any]
@@ -185,6 +185,10 @@ def run_benchmarks(arguments: argparse.Namespace) -> int:
             rows += measured
             if arguments.json:
                 Path(arguments.json).write_text(json.dumps({"device": device, "rows": rows}, indent=1))
-    if jobs[0][2].is_suite:
-        print(f"\nTogether\n{summary(rows)}")
+    if len(jobs) > 1 and (together := summary(rows)):
+        print(f"\nTogether\n{together}")
+    if arguments.plot is not None:
+        path = arguments.plot or f"{arguments.workload or 'bench'}.png"
+        plot_ratios(rows, device, path)
+        print(f"\nThe plot is in {path}")
     return int(any("failure" in row for row in rows if row["provider"] == "treadle"))
