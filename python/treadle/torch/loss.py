@@ -8,6 +8,7 @@ from torch import Tensor
 import treadle
 
 from .checks import require_floating, require_shape
+from .epilogue import total
 from .gradients import Gradients
 from .graph_op import GraphOp
 from .op_graph import OpGraph, as_rows
@@ -22,16 +23,14 @@ def softmax_cross_entropy(
 
     The keywords are those of torch.nn.functional.cross_entropy. A target that names no class gives NaN.
     """
+    loss: Tensor = forward(logits, targets, ignore_index, reduction)[0]
+    return loss
+
+
+def _allocate(logits: Tensor, targets: Tensor, ignore_index: int, reduction: str) -> tuple[Tensor, Tensor, Tensor]:
+    """The loss, each row's log-sum-exp, and for a mean the number of targets that count."""
     if reduction not in ("none", "sum", "mean"):
         raise ValueError(f"reduction is '{reduction}', but must be 'none', 'sum' or 'mean'")
-    losses: Tensor = forward(logits, targets, ignore_index)[0]
-    if reduction == "none":
-        return losses
-    return losses.sum() if reduction == "sum" else losses.sum() / (targets != ignore_index).sum()
-
-
-def _allocate(logits: Tensor, targets: Tensor, ignore_index: int) -> tuple[Tensor, Tensor]:
-    """Each row's loss and log-sum-exp."""
     require_floating(logits=logits)
     if logits.dim() == 0 or targets.dtype not in (torch.int32, torch.int64):
         raise ValueError(
@@ -39,7 +38,8 @@ def _allocate(logits: Tensor, targets: Tensor, ignore_index: int) -> tuple[Tenso
         )
     require_shape("targets", targets, logits.shape[:-1])
     dtype = torch.promote_types(logits.dtype, torch.float32)
-    return logits.new_empty(targets.shape, dtype=dtype), logits.new_empty(targets.shape, dtype=dtype)
+    lse = logits.new_empty(targets.shape, dtype=dtype)
+    return lse.new_empty(lse.shape if reduction == "none" else ()), lse, lse.new_empty(() if reduction == "mean" else 0)
 
 
 def _as_column(tensor: Tensor) -> Tensor:
@@ -67,28 +67,37 @@ def _zero_if_ignored(graph: OpGraph, value: treadle.tensor, targets: treadle.ten
 
 
 def _declare(graph: OpGraph, *_: Any) -> None:
-    logits, targets, (loss, lse) = graph.rows(graph.named.logits), graph.rows(graph.named.targets, 0), graph.results
+    given, (loss, lse, count) = graph.named, graph.results
+    logits, targets = graph.rows(given.logits), graph.rows(given.targets, 0)
 
     def of_row(value: treadle.tensor, mode: treadle.reduction_mode = treadle.reduction_mode.ADD) -> treadle.tensor:
-        return graph.reduction(value, mode).set_dim([1, loss.numel(), 1])
+        return graph.reduction(value, mode).set_dim([1, lse.numel(), 1])
 
     largest = of_row(logits, treadle.reduction_mode.MAX)
     shifted = graph.sub(logits, largest)
     spread = graph.log(of_row(graph.exp(shifted)))
     chosen = of_row(graph.binary_select(shifted, graph.tensor_scalar(0.0), _is_target(graph, logits, targets)))
     value = _nan_unless_a_class(graph, graph.sub(spread, chosen), targets)
-    graph.write(_zero_if_ignored(graph, value, targets), loss, _as_column)
+    value = _zero_if_ignored(graph, value, targets)
     graph.write(graph.add(largest, spread), lse, _as_column)
+    if given.reduction != "none":
+        value = total(graph, value).set_dim([1, 1, 1])
+    if given.reduction == "mean":
+        counted = total(graph, _zero_if_ignored(graph, graph.tensor_scalar(1.0), targets))
+        value = graph.div(value, graph.write(counted, count, _as_column))
+    graph.write(value, loss, _as_column)
 
 
 def _declare_gradients(graph: OpGraph, wanted: dict[str, Tensor]) -> None:
     given = graph.named
     logits = graph.rows(given.logits)
     targets, lse, gradient = (graph.rows(each, 0) for each in (given.targets, given.lse, given.gradient))
+    if given.reduction == "mean":
+        gradient = graph.div(gradient, graph.rows(given.count, 0))
     excess = graph.sub(graph.exp(graph.sub(logits, lse)), _is_target(graph, logits, targets))
     value = graph.mul(excess, _nan_unless_a_class(graph, gradient, targets))
     graph.write(_zero_if_ignored(graph, value, targets), wanted["logits"], as_rows)
 
 
 forward = GraphOp("softmax_cross_entropy", _allocate, _declare)
-Gradients(forward, _declare_gradients, ["logits"], saves={"lse": 1})
+Gradients(forward, _declare_gradients, ["logits"], saves={"lse": 1, "count": 2})
