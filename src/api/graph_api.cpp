@@ -230,6 +230,10 @@ treadle_status treadle_graph_build_all(treadle_graph* graph) {
   return guarded([&] { planner_of(graph).build_all(); });
 }
 
+treadle_status treadle_graph_compile_ahead(treadle_graph* graph) {
+  return guarded([&] { planner_of(graph).compile_ahead(); });
+}
+
 treadle_status treadle_graph_warm_up(treadle_graph* graph, treadle_context context) {
   return guarded([&] { planner_of(graph).warm_up({context.device, context.stream}); });
 }

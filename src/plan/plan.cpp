@@ -63,15 +63,19 @@ std::string Plan::objection(const Filters& filters) const {
 std::vector<std::vector<Action>> Plan::actions() const {
   std::vector<std::vector<Action>> actions;
   actions.reserve(choices_.size());
-  for (const Choice* choice : choices_) {
-    std::erase_if(actions.emplace_back(choice->candidate.emit()), [](const Action& action) {
-      const auto* call = std::get_if<KernelCall>(&action);
-      const auto* fill = std::get_if<Fill>(&action);
-      return (call != nullptr && call->launch.blocks == 0) || (fill != nullptr && fill->words == 0);
-    });
-    for (Action& action : actions.back()) {
-      if (auto* call = std::get_if<KernelCall>(&action)) fit_to_target(*call, schedule_->target);
-    }
+  for (const Choice* choice : choices_) actions.push_back(actions_of(*choice));
+  return actions;
+}
+
+std::vector<Action> Plan::actions_of(const Choice& choice) const {
+  std::vector<Action> actions = choice.candidate.emit();
+  std::erase_if(actions, [](const Action& action) {
+    const auto* call = std::get_if<KernelCall>(&action);
+    const auto* fill = std::get_if<Fill>(&action);
+    return (call != nullptr && call->launch.blocks == 0) || (fill != nullptr && fill->words == 0);
+  });
+  for (Action& action : actions) {
+    if (auto* call = std::get_if<KernelCall>(&action)) fit_to_target(*call, schedule_->target);
   }
   return actions;
 }

@@ -33,6 +33,8 @@ class Plan {
 
   /// What each step would do.
   std::vector<std::vector<Action>> actions() const;
+  /// The same for any choice of its schedule.
+  std::vector<Action> actions_of(const Choice& choice) const;
 
   /// Compiles on the first call. Safe from several threads.
   const Executable& build() const;

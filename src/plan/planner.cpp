@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "graph/node_reader.h"
+#include "plan/compile_ahead.h"
 #include "plan/explain.h"
 #include "plan/race.h"
 #include "plan/tunings.h"
@@ -144,6 +145,8 @@ int Planner::device_for(Context context) const {
   if (context.device == kCurrentDevice && !placement().target.is_gpu()) return kCpuDevice;
   return resolve_device(context.device);
 }
+
+void Planner::compile_ahead() { compile_runners_up(listed(0)); }
 
 void Planner::warm_up(Context context) {
   const int device = device_for(context);

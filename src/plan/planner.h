@@ -47,6 +47,7 @@ class Planner {
   /// If that is a vendor's plan and its library cannot build it, the first on the list that can be built.
   void build_preferring(int64_t index);
   void build_all();
+  void compile_ahead();
   void warm_up(Context context);
 
   int64_t workspace_bytes(const Call& call);

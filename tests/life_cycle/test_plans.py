@@ -136,6 +136,19 @@ def test_sm_count_bounds_a_persistent_kernel(device):
     assert 0 < int(re.search(r"kernel hopper_matmul: (\d+) blocks", g.explain())[1]) <= 3
 
 
+@pytest.mark.slow
+@on_gpus
+@pytest.mark.usefixtures("device")
+def test_compiling_ahead_gives_the_runner_up_and_the_process_may_end_meanwhile(tmp_path):
+    planned = "g = layer.declare(handle=treadle.create_handle()); g.build(); g.create_execution_plans(layer.A)\n"
+    ahead = (
+        "import time; g.compile_ahead()\n"
+        "for _ in range(600): time.sleep(0 if treadle.cache_info()['compiled'] else 0.05)"
+    )
+    layer.python(planned + ahead, TREADLE_CACHE_DIR=tmp_path, TREADLE_BACKGROUND_THREADS=1)
+    assert layer.python(planned + "g.build_plan_at_index(1)", TREADLE_CACHE_DIR=tmp_path)[1]["compiled"] == 0
+
+
 def test_all_plans_build_at_once_and_autotuning_selects_one(device, slow):
     g = layer.declare(handle=device.handle)
     g.build()

@@ -6,6 +6,7 @@ import contextlib
 import importlib
 import inspect
 import json
+import os
 import pkgutil
 import re
 import statistics
@@ -23,6 +24,8 @@ from . import workloads
 from .frame import COPY, WORKLOADS, Case, Sizes, Workload
 from .summary import plot_ratios, summary
 from .timing import DEVICE, as_list, device_microseconds, synchronize
+
+os.environ.setdefault("TREADLE_BACKGROUND_THREADS", "0")  # They would disturb the times of builds and calls.
 
 Row = dict[str, Any]
 Job = tuple[str, Callable[[Workload, Sizes, str], Iterator[Row]], Workload, Sizes]

@@ -119,7 +119,10 @@ class GraphOp:
                 allocators[index] = functools.partial(_filled, allocators[index], value)
             is_wanted = graph.wanted_results()
             try:
-                graph.build([treadle.heur_mode.A])
+                graph.build_operation_graph()
+                graph.create_execution_plans([treadle.heur_mode.A])
+                graph.compile_ahead()
+                graph.build_plans()
             finally:
                 graph.forget_tensors()
         if size := graph.get_workspace_size():
