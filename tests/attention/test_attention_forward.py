@@ -56,6 +56,13 @@ def test_a_maximum_that_keeps_rising(device, rng):
     check_forward(device, problem, data=data)
 
 
+@pytest.mark.parametrize("problem", [Problem(130, 1), Problem(130, 130, right=0)], ids=["one_key", "causal"])
+def test_a_row_with_one_key_returns_its_value_exactly(device, problem, rng):
+    data = Data(problem, rng)
+    output = check_forward(device, problem, data=data)["o"]
+    np.testing.assert_array_equal(output[:, :, 0], np.repeat(data.v[:, :, 0], problem.heads // data.v.shape[1], 1))
+
+
 def test_very_negative_products_keep_their_mask(device, rng):
     problem = Problem(130, 130, right=0)
     data = Data(problem, rng)

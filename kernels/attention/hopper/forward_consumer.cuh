@@ -16,6 +16,8 @@ class ForwardConsumer {
   using Params = WithFunctions<ForwardLaunch, Config>;
   using Walk = typename Config::Walk;
   static constexpr int kKeys = Config::kKeys;
+  /// Rows with fewer start from their true maximum. Their largest probability is then 1, and has no rounding error.
+  static constexpr int kFewKeys = 32;
   static constexpr int kConsumers = Storage::kConsumers;
   static constexpr bool kHasScore = kIsGiven<typename Config::Score>;
   static constexpr bool kHasSoftmax = Config::kHasSoftmax;
@@ -177,7 +179,8 @@ class ForwardConsumer {
       if (walk.is_partial()) partial_mask<Config, kKeys>(params_, points).apply(scores_, removed());
     }
     // A first try would compile the caller's dropout mask in twice.
-    const bool is_exact = tries_once || kIsGiven<typename Config::Weight> || p_.tracks_maxima;
+    const bool is_exact = tries_once || kIsGiven<typename Config::Weight> || p_.tracks_maxima ||
+                          (is_first && unmasked_.size() < kFewKeys);
     const auto weigh = [&](int patch, const Patch& values) {
       const Points here = points.at(patch);
       return weighted<Config>(params_, here, here.draw(p_.dropout, scalars_), values);
