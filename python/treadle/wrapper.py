@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import math
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
@@ -54,7 +55,7 @@ class Graph:
         self._io_keys = _as_list("inputs", inputs), _as_list("outputs", outputs)
         self._allocates_workspace = workspace_alloc
         self._awaits_tuning = autotune
-        self._tuning_lock = threading.Lock()
+        self._building_lock = threading.Lock()
         self._settings = kwargs
 
         self._graph: pygraph | None = None
@@ -68,6 +69,8 @@ class Graph:
         self._from_array: dict[int, tensor] = {}
         self._arrays: list[object] = []
         self._has_device_arrays = False
+        # Whether each tensor that was declared from a bool array comes as bits, once a call has shown it.
+        self._masks: dict[tensor, bool | None] = {}
 
         self._device: str | None = None
         self._inputs: list[tensor] = []
@@ -164,6 +167,8 @@ class Graph:
         made = self._entered().tensor_like(array, name)
         self._arrays.append(array)
         self._has_device_arrays |= not _arrays.is_on_host(array)
+        if made.get_data_type() == core.data_type.BOOLEAN:
+            self._masks[made] = None
         return made.set_is_pass_by_value(made.get_is_pass_by_value() and set(made.get_dim()) == {1})
 
     def _operand(self, port: str, value: Any) -> Any:
@@ -219,6 +224,20 @@ class Graph:
         given.update(zip(absent.values(), self._run(pack, absent, device, handle, workspace), strict=True))
         return given
 
+    def _follow_masks(self, pack: dict[tensor, Any]) -> None:
+        """Programs declare a norm's mask from a bool array, and then pass the bits that its forward pass wrote."""
+        for mask in self._masks.keys() & pack.keys():
+            count = math.prod(mask.get_dim())
+            is_packed = count > 1 and math.prod(getattr(pack[mask], "shape", [count])) == -(-count // 8)
+            with self._building_lock:
+                if self._masks[mask] is None and is_packed:
+                    mask.set_is_bool_array(False)
+                    self._entered().build(self._heuristics)
+                    self._workspaces.clear()
+                if self._masks[mask] not in (None, is_packed):
+                    raise ValueError(f"mask '{mask.get_name()}' came as bits in one call and as bytes in another")
+                self._masks[mask] = is_packed
+
     def _run(
         self, pack: dict[tensor, Any], outputs: Iterable[tensor], device: str, handle: int | None, workspace: object
     ) -> list[Any]:
@@ -232,9 +251,11 @@ class Graph:
         as_numpy = _arrays.wants_numpy(device, pack.values())
         if workspace is None and not self._allocates_workspace:
             raise RuntimeError("the call needs a workspace, because workspace_alloc is False")
+        if self._masks:
+            self._follow_masks(pack)
         new = {t: _arrays.empty(t.get_dim(), t.get_stride(), t.get_data_type(), device, as_numpy) for t in outputs}
         if self._awaits_tuning:
-            with self._tuning_lock:  # Another thread's call must not size its workspace for a plan that then loses.
+            with self._building_lock:  # Another thread's call must not size its workspace for a plan that then loses.
                 if not graph.is_tuned():
                     size = graph.get_autotune_workspace_size()
                     graph.autotune(

@@ -90,3 +90,19 @@ def test_misuse_is_refused():
     ]:
         with pytest.raises(error, match=words):
             misuse()
+
+
+@pytest.mark.parametrize("as_bits", [False, True])
+def test_a_norms_mask_comes_as_its_first_call_passes_it(rng, as_bits):
+    x, scale = rng.standard_normal((4, 16), np.float32), np.ones((1, 16), np.float32)
+    mask = x > -0.5
+    with treadle.Graph(handle="auto", **TYPES) as graph:
+        tiny = graph.tensor_scalar(1e-9, treadle.scalar_type.COMPILE_TIME_CONST)
+        y, *_ = graph.rmsnorm(treadle.norm_forward_phase.INFERENCE, graph.mul(x, mask), scale, epsilon=tiny)
+        graph.set_io_tuples([x, mask, scale], [y.set_output(True)])
+    forms = [mask, np.packbits(mask, axis=1, bitorder="little")]
+    kept = x * mask
+    expected = kept / np.sqrt((kept**2).mean(1, keepdims=True))
+    np.testing.assert_allclose(graph(x, forms[as_bits], scale), expected, rtol=1e-4)
+    with pytest.raises(ValueError, match="as bits in one call and as bytes in another"):
+        graph(x, forms[not as_bits], scale)
