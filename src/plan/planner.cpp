@@ -1,4 +1,5 @@
 #include "plan/planner.h"
+#include "graph/ops/normalization.h"
 
 #include <algorithm>
 
@@ -187,7 +188,7 @@ void Planner::autotune(const Call& call) {
     fail(Status::INVALID_VALUE, "autotuning takes no overrides; build a graph with those shapes");
   for (const Node& node : source().graph.nodes) {
     const NodeReader op(source().graph, node);
-    if (op.has("PEER_STATS") && op.list_size("PEER_STATS") > 1)
+    if (normalization::has_peers(op))
       op.fail(Status::GRAPH_NOT_SUPPORTED,
               "it cannot be autotuned, as its GPUs would wait for calls that the others never make");
     if (node.op->name == "unstack_pointers")

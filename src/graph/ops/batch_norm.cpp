@@ -39,7 +39,7 @@ void update_running_statistics(Lowering& op, const normalization::Statistics& st
 }
 
 void refuse_peers(const Lowering& op) {
-  if (op.list_size("PEER_STATS") < 2) return;
+  if (!normalization::has_peers(op)) return;
   op.fail(Status::GRAPH_NOT_SUPPORTED,
           "peer_stats lists {} GPUs, and exchanging statistics between GPUs needs the cuDNN engine; "
           "without it, use genstats, an all-reduce and bn_finalize",

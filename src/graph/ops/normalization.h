@@ -35,4 +35,7 @@ Value normalize(Lowering& op, Value x, const Statistics& statistics);
 /// For inputs that the program gave no dims: X's, with 1 on the axes that scales or statistics do not span.
 Dims default_input_dims(const NodeReader& op, std::string_view port, AxisSet scale_axes, AxisSet statistics_axes);
 
+/// Whether the node is a batch norm that exchanges statistics with other GPUs.
+inline bool has_peers(const NodeReader& op) { return op.has("PEER_STATS") && op.list_size("PEER_STATS") > 1; }
+
 }  // namespace treadle::normalization
