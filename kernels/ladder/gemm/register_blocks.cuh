@@ -51,7 +51,11 @@ class ThreadSums {
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
 #pragma unroll
-        for (int j = 0; j < 8; ++j) sums_[i][j] += a[i / 4][i % 4] * b[j / 4][j % 4];
+        for (int step = 0; step < 8; ++step) {
+          // Back and forth, each multiply-add shares a factor with the last, and need not read that register again.
+          const int j = i % 2 == 0 ? step : 7 - step;
+          sums_[i][j] += a[i / 4][i % 4] * b[j / 4][j % 4];
+        }
       }
     }
   }

@@ -11,7 +11,7 @@ struct SharedTiles {
   using Params = Gemm<float, Body>;
   static constexpr int kSide = kWarpThreads;
   static constexpr int kThreads = kSide * kSide;
-  static constexpr int kBlocksPerSm = 1;
+  static constexpr int kBlocksPerSm = 2;
 
   static TREADLE_DEVICE void run(const Params& p) {
     SharedAllocator shared;
