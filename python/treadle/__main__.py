@@ -44,17 +44,21 @@ def demo(arguments: argparse.Namespace) -> int:
 
 
 def bench(arguments: argparse.Namespace) -> int:
+    from .bench.rungs import COUNTERS, Request, profile
+
+    if arguments.profile:
+        if arguments.workload not in COUNTERS:
+            raise ValueError("--profile is for the ladders, `bench gemm` and `bench reduce`")
+        return profile(Request.parse(arguments.workload, arguments.sizes))
     if not treadle.datatypes.is_torch_available():
         raise RuntimeError("the benchmarks need PyTorch: pip install torch")
-    from .bench.ladders import COUNTERS, run_ladder
+    from .bench.ladders import run_ladder
     from .bench.runner import run_benchmarks
 
     if arguments.plot is not None and importlib.util.find_spec("matplotlib") is None:
         raise RuntimeError("--plot needs Matplotlib: pip install matplotlib")
     if arguments.workload in COUNTERS and not arguments.list:
         return run_ladder(arguments)
-    if arguments.profile:
-        raise ValueError("--profile is for the ladders, `bench gemm` and `bench reduce`")
     return run_benchmarks(arguments)
 
 

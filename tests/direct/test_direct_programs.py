@@ -69,7 +69,7 @@ def test_a_plot_is_drawn(tmp_path):
 @pytest.mark.slow
 def test_the_profiler_is_asked_for_the_counters_of_the_walkthrough(tmp_path):
     profiler = tmp_path / "ncu"
-    profiler.write_text('#!/bin/sh\necho "$6"\nshift 6\nexec "$@"\n')
+    profiler.write_text('#!/bin/sh\necho "$4"\nshift 4\nexec "$@"\n')
     profiler.chmod(0o755)
     path = f"{tmp_path}:{os.environ['PATH']}"
     for ladder, sizes, page in [("gemm", "m=8,n=8,k=8", "gemm_ladder"), ("reduce", "n=8", "reduction_ladder")]:
