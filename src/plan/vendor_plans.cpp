@@ -4,6 +4,7 @@
 #include <numeric>
 #include <ranges>
 
+#include "graph/anchors/convolution.h"
 #include "graph/op_def.h"
 #include "support/error.h"
 
@@ -24,15 +25,17 @@ VendorUse vendor_use_for(const PlanRequest& request) {
 
 bool vendors_could_beat(const Plan& plan) {
   const Schedule& schedule = plan.schedule();
-  if (std::ranges::any_of(schedule.source->graph.nodes,
-                          [](const Node& node) { return node.op->name.starts_with("conv_"); }))
-    return true;
-  for (size_t step = 0; step < schedule.steps.size(); ++step) {
-    const bool is_tuned =
-        schedule.target.is_hopper() && plan.choices()[step]->engine->family != Engine::Family::kGeneric;
-    if (!schedule.steps[step].step.anchors.empty() && !is_tuned) return true;
+  const auto is_tuned = [](const Choice& choice) { return choice.engine->family != Engine::Family::kGeneric; };
+  int64_t convolutions = 0;
+  for (const ScheduledStep& step : schedule.steps) {
+    if (step.step.anchors.empty()) continue;
+    if (!schedule.target.is_hopper() || std::ranges::none_of(step.choices, is_tuned)) return true;
+    convolutions += step.step.anchor<Convolution>() != nullptr ? 1 : 0;
   }
-  return false;
+  // A convolution without a kernel of its own has its windows written out.
+  return convolutions <
+         std::ranges::count_if(
+             schedule.source->graph.nodes, [](const Node& node) { return node.op->name.starts_with("conv_"); });
 }
 
 const std::vector<VendorPlans::Opened>& VendorPlans::opened() {
