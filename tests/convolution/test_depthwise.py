@@ -29,6 +29,7 @@ QUICK_LAYERS = [
     [
         *QUICK_LAYERS,
         depthwise((2, 128, 14, 14), (7, 7), padding=3),
+        depthwise((3, 136, 19, 35), (2, 3), padding=(0, 3), stride=(2, 1), dilation=2, flipped=True),
         depthwise((2, 6, 12, 32), (5, 5), padding=2, stride=2, layout="nchw"),
         depthwise((1, 3, 9, 11), (3, 3), padding=(0, 2), post_padding=(3, 1), stride=3, dilation=2, layout="gaps"),
         depthwise((2, 8, 4, 5, 6), (3, 2, 3), padding=1, stride=(2, 1, 1)),

@@ -59,6 +59,18 @@ struct WeightGradientParams {
   SliceParams slices;
 };
 
+inline constexpr int kTileRows = 8, kTileChannels = 64, kTilePixelBytes = 2 * kTileChannels;
+
+/// Blocks count through (slice, channels), and tiles through (sample, rows, columns).
+struct TiledGradientParams {
+  TensorMap image, gradient;
+  float* sums;  ///< [slice][tap][channel].
+  int channels, tiles, slices;
+  int width, height;  ///< Of the gradient.
+  int origins[2];     ///< The first column and row of the image that a window meets.
+  Divisor channel_groups, column_tiles, row_tiles;
+};
+
 /// The sums are those of the taps, and then that of the bias.
 struct CausalBackwardParams {
   ImageParams x, dy, dx;

@@ -16,6 +16,12 @@ struct Window {
       ((kPositions - 1) * kNumerator + kFirst + max((kTaps - 1) * kStep, 0)) / kDenominator + 1;
   /// From one strip's columns to the next's.
   static constexpr int kAdvance = kPositions * kNumerator / kDenominator;
+  static constexpr int kStride = kNumerator;
+
+  /// Where there is no denominator.
+  static TREADLE_HOST_DEVICE constexpr int column_of(int position, int tap) {
+    return position * kNumerator + kFirst + tap * kStep;
+  }
 
   /// -1 if there is none.
   static TREADLE_HOST_DEVICE constexpr int position_of(int column, int tap) {

@@ -195,7 +195,9 @@ Offer offer(const Step& step, const Target& target) {
   } else if (!add_correlation(*convolution, step, kernel, launches, target)) {
     return decline("it would take 2^31 threads or more");
   }
-  const double products = static_cast<double>(volume(geometry.result)) * static_cast<double>(geometry.taps());
+  // Each row of a weight gradient's taps loads and converts both images again.
+  const double products = static_cast<double>(volume(geometry.result)) * static_cast<double>(geometry.taps()) *
+                          (is_weight_gradient ? 3 : 1);
   return offer_of(std::move(launches), kernel.strips(), images, step.body.bytes_moved(), products, target);
 }
 

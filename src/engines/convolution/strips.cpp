@@ -111,7 +111,7 @@ SlicedSums::SlicedSums(const Strips& strips, const Dims& image, int positions, i
              .strips = static_cast<int>(all_strips),
              .slice_strips = static_cast<int>(slice_strips),
              .row_strips = Divisor::of(row_strips)};
-  sums_ = launches.allocate(Dtype::kFloat32, {slices, image[1], sums}, {0, 2, 1});
+  sums_ = allocate_slices(launches, slices, image[1], sums);
 }
 
 Launch SlicedSums::launch() const {
@@ -123,12 +123,16 @@ void SlicedSums::bind(Binder& binder, SliceParams& params) const {
   binder.bind(params.sums, sums_.address(), 16);
 }
 
-KernelCall SlicedSums::finishing_call(Expression tail, int64_t first) const {
+View allocate_slices(map::Launches& launches, int64_t slices, int64_t channels, int64_t sums) {
+  return launches.allocate(Dtype::kFloat32, {slices, channels, sums}, {0, 2, 1});
+}
+
+KernelCall adding_slices(const View& sums, Expression tail, int64_t first) {
   Dims dims = padded_to_rank(tail.dims, rank_of(tail.dims) + 1);
   tail.dims = dims;
   for (Operand& operand : tail.operands) operand.view = operand.view.broadcast_to(dims);
-  dims[0] = sums_.dims[0];
-  const View slices = sums_.slice(2, first, volume(tail.dims) / sums_.dims[1]).reshape(dims).value().broadcast_to(dims);
+  dims[0] = sums.dims[0];
+  const View slices = sums.slice(2, first, volume(tail.dims) / sums.dims[1]).reshape(dims).value().broadcast_to(dims);
   return map::finishing_call({slices}, {{0, Reducer::kSum, Dtype::kFloat32}}, tail);
 }
 

@@ -52,6 +52,11 @@ View laid_out_like(const View& image, const View& model, map::Launches& launches
 Offer offer_of(map::Launches launches, const Strips& strips, const std::vector<View>& images, int64_t other_bytes,
                double products, const Target& target);
 
+/// (slice, channel, sum), with the channels contiguous.
+View allocate_slices(map::Launches& launches, int64_t slices, int64_t channels, int64_t sums);
+/// Adds up the slices' sums from `first` on. They are anchor 0 of `tail`, whose first axis is the channels.
+KernelCall adding_slices(const View& sums, Expression tail, int64_t first);
+
 /// Sums over the strips of each channel: a kernel leaves those of slices, and further launches add them up.
 class SlicedSums {
  public:
@@ -61,12 +66,11 @@ class SlicedSums {
 
   Launch launch() const;
   void bind(Binder& binder, SliceParams& params) const;
-  /// Adds up the sums from `first` on. They are anchor 0 of `tail`, whose first axis is the channels.
-  KernelCall finishing_call(Expression tail, int64_t first) const;
+  KernelCall finishing_call(const Expression& tail, int64_t first) const { return adding_slices(sums_, tail, first); }
 
  private:
   SliceParams params_{};
-  View sums_;  ///< (slice, channel, sum).
+  View sums_;
 };
 
 }  // namespace treadle::depthwise
