@@ -6,38 +6,80 @@
 
 namespace treadle::kernels::convolution {
 
-/// `a` is the source, and `b` the filter: a matrix for each group and tap.
+/// The memory of the ring's tiles of `a`, as a ring of boxes with halos. Each serves several stages.
+template <class T>
+class HaloRing {
+ public:
+  /// Waits until the stages that read the oldest box are released, and returns its address. The next `stages` read it.
+  TREADLE_DEVICE uint32_t acquire(const Ring<T>& ring, int stages) {
+    static_assert(kSlots * kMostHaloBytes <= decltype(Ring<T>::a)::kBytes);
+    auto ahead = ring.pipeline;
+#pragma unroll 1
+    for (int waits = waits_[0] > 1 ? waits_[0] : 0; waits > 0; --waits) ahead.acquire();
+#pragma unroll
+    for (int i = 0; i + 1 < kSlots; ++i) waits_[i] = waits_[i + 1] - stages;
+    waits_[kSlots - 1] = T::kStages;
+    offset_ = offset_ == (kSlots - 1) * kMostHaloBytes ? 0 : offset_ + kMostHaloBytes;
+    return ring.a.address + offset_;
+  }
+
+ private:
+  /// Enough that three taps never wait for more than their own stage.
+  static constexpr int kSlots = (T::kStages + 4) / 3;
+
+  int offset_ = 0;
+  int waits_[kSlots] = {};  ///< From the oldest box on: it is free once this many more stages are.
+};
+
+/// `a` is the source, and `b` the filter: a matrix for each group and tap. With a halo, the taps along axis 0 share one
+/// load of the source, which spares L2: its bandwidth is what limits layers with few filters.
 template <class T>
 class TapLoader : public ImageLoader<T> {
- public:
-  using ImageLoader<T>::ImageLoader;
+  static constexpr bool kHasHalo = T::Form::kMovesA;
 
-  TREADLE_DEVICE void load(Ring<T>& ring, const Work& work, int) const {
+ public:
+  struct Storage {
+    static constexpr int kBytes = kHasHalo ? kHaloStorageBytes : 0;
+    static constexpr int kAlignment = sizeof(uint32_t);
+    uint32_t address;
+
+    TREADLE_DEVICE void initialize() const {}
+  };
+
+  TREADLE_DEVICE TapLoader(const ConvolutionParams& params, int rank, Storage) : ImageLoader<T>(params, rank) {}
+
+  TREADLE_DEVICE void load(Ring<T>& ring, const Work& work, int) {
     if (work.blocks == 0) return;
-    const Pixel pixel =
-        Pixel::numbered<kRowBoxBits>(this->windows(), work.row + this->template own_part<T::kTileRows>(0));
+    const WindowParams& p = this->windows();
+    const Pixel pixel = kHasHalo || T::kCluster == 1 ? Pixel::of_box<T::Form::kHasPhases>(p, work.row >> kRowBoxBits)
+                                                     : Pixel::numbered<kRowBoxBits, T::Form::kHasPhases>(
+                                                           p, work.row + this->template own_part<T::kTileRows>(0));
     T::for_each_pair([&](int plane_of_a, int plane_of_b) { load_planes(ring, work, pixel, plane_of_a, plane_of_b); });
   }
 
  private:
-  /// A place along the depth. It moves by additions alone, since one thread must keep up with the tensor cores.
+  /// A place along the depth, which runs over the taps of axis 0, then blocks of channels, then the other axes' taps.
+  /// It moves by additions alone, since one thread must keep up with the tensor cores.
   struct Cursor {
     Coordinates source;
     int filter_tap = 0;
-    int channel;
+    int channel = 0;
     int taps[kSpatialAxes] = {}, tap_counts[kSpatialAxes];
 
-    TREADLE_DEVICE Cursor(const WindowParams& p, const Pixel& pixel, Coordinates corner, int depth)
-        : source(corner), channel(take_digit(depth, p.channels)) {
+    TREADLE_DEVICE Cursor(const WindowParams& p, const Pixel& pixel, Coordinates corner, uint32_t block)
+        : source(corner) {
 #pragma unroll
       for (int axis = 0; axis < kSpatialAxes; ++axis) {
         const Phase& phase = pixel.phase(p, axis);
         tap_counts[axis] = phase.taps;
         source.along(axis) += phase.offset;
         filter_tap += phase.first_tap;
-        if (depth == 0) continue;  // Only the later parts of a split tile have to divide.
-        move(p, axis, uint32_t(depth) % phase.taps);
-        depth = uint32_t(depth) / phase.taps;
+        if (block == 0) continue;  // Only the later parts of a split tile have to divide.
+        move(p, axis, block % phase.taps);
+        block /= phase.taps;
+        if (axis > 0) continue;
+        channel = p.channels.remainder(block * T::kBlockDepth);
+        block = p.channels.quotient(block * T::kBlockDepth);
       }
     }
 
@@ -47,42 +89,73 @@ class TapLoader : public ImageLoader<T> {
       filter_tap += steps * p.axes[axis].filter_step;
     }
 
-    TREADLE_DEVICE void advance(const WindowParams& p) {
+    /// To the first of the next row of taps along axis 0.
+    TREADLE_DEVICE void next_row(const WindowParams& p) {
+      if (taps[0] != 0) move(p, 0, -taps[0]);
       channel += T::kBlockDepth;
       if (channel < p.channels.value) return;
       channel = 0;
-      bool carries = true;
-#pragma unroll
-      for (int axis = 0; axis < kSpatialAxes; ++axis) {
-        const bool wraps = carries && taps[axis] + 1 == tap_counts[axis];
-        move(p, axis, wraps ? -taps[axis] : carries);
-        carries = wraps;
-      }
+      const bool wraps = taps[1] + 1 == tap_counts[1];
+      move(p, 1, wraps ? -taps[1] : 1);
+      if (wraps) move(p, 2, 1);
     }
   };
 
-  TREADLE_DEVICE void load_planes(Ring<T>& ring, const Work& work, const Pixel& pixel, int plane_of_a,
-                                  int plane_of_b) const {
+  TREADLE_DEVICE void load_planes(Ring<T>& ring, const Work& work, const Pixel& pixel, int plane_of_a, int plane_of_b) {
     const WindowParams& p = this->windows();
     Work first_tap = work;
     first_tap.batch *= p.taps;
     const auto filter = this->source_of(1, first_tap, plane_of_b);
     Cursor cursor(p, pixel, this->origin(0, work.batch, plane_of_a, 0).template moved<true>(p, pixel),
-                  work.first_depth);
+                  uint32_t(work.first_depth) / T::kBlockDepth);
 #pragma unroll 1
-    for (int block = 0; block < work.blocks; ++block, cursor.advance(p)) {
-      Coordinates place = cursor.source;
-      place.channel() += cursor.channel;
-      auto matrix = filter;
-      matrix.batch[0] += cursor.filter_tap;  // The taps lie along the first batch axis of the filter's map.
-      const Stage stage = ring.pipeline.acquire();
-      if (ptx::elect_one()) {
-        ptx::mbarrier_arrive_expect_bytes(stage.full, (T::kTileRows + filter.lines) * matmul::kDepthBytes);
-        this->copy_box(0, ring.a[stage], place, stage.full);
-        this->template copy<T::kMajorB>(ring.b[stage], matrix, cursor.channel, stage.full);
-      }
+    for (int left = work.blocks; left > 0; cursor.next_row(p)) {
+      const int taps = min(cursor.tap_counts[0] - cursor.taps[0], left);
+      load_row(ring, cursor, filter, taps);
+      left -= taps;
     }
   }
+
+  template <class Filter>
+  TREADLE_DEVICE void load_row(Ring<T>& ring, const Cursor& cursor, Filter filter, int taps) {
+    const WindowParams& p = this->windows();
+    const WindowAxis& along = p.axes[0];
+    Coordinates place = cursor.source;
+    place.channel() += cursor.channel;
+    filter.batch[0] += cursor.filter_tap;  // The taps lie along the first batch axis of the filter's map.
+    const auto load_tap = [&](int source_bytes, auto load_source) {
+      const Stage stage = ring.pipeline.acquire();
+      if (ptx::elect_one()) {
+        load_source(stage);
+        ptx::mbarrier_arrive_expect_bytes(stage.full, source_bytes + filter.lines * matmul::kDepthBytes);
+        this->template copy<T::kMajorB>(ring.b[stage], filter, cursor.channel, stage.full);
+      }
+      filter.batch[0] += along.filter_step;
+    };
+
+    if constexpr (kHasHalo) {
+      const uint32_t halo = halos_.acquire(ring, taps);
+      const int skipped = p.halo.before + cursor.taps[0] * along.tap_step;
+      const int position_bytes = matmul::kDepthBytes << p.boxes[0].shift;
+      uint32_t rows = halo + skipped * position_bytes;
+      place.along(0) -= skipped;
+      load_tap(p.halo.bytes, [&](Stage stage) {
+        ptx::tma_load(halo, this->p_.factor_maps[0][0], place.with_axis_0_last().at, stage.full);
+        ring.places_of_a().store(stage, rows);
+      });
+#pragma unroll 1
+      for (int tap = 1; tap < taps; ++tap) {
+        rows += along.tap_step * position_bytes;
+        load_tap(0, [&](Stage stage) { ring.places_of_a().store(stage, rows); });
+      }
+    } else {
+#pragma unroll 1
+      for (int tap = 0; tap < taps; ++tap, place.along(0) += along.tap_step)
+        load_tap(T::TileA::Shared::kBytes, [&](Stage stage) { this->copy_box(0, ring.a[stage], place, stage.full); });
+    }
+  }
+
+  HaloRing<T> halos_;
 };
 
 /// `a` is the result's gradient, and `b` the image. Each panel of a tile's columns has one tap.
@@ -192,14 +265,75 @@ class GradientLoader : public ImageLoader<T> {
   uint32_t parities_ = 0;  ///< A bit for each stage's barrier.
 };
 
-struct BoxRows : PixelRows {
+/// The same for a row of taps along axis 0, each of which is a product of its own. Their panels are one box with a
+/// halo, each a position further on. No box overhangs the result.
+template <class T>
+class HaloGradientLoader : public ImageLoader<T> {
+ public:
+  using ImageLoader<T>::ImageLoader;
+
+  static TREADLE_DEVICE void prefetch_maps(const ConvolutionParams& p) {
+    ptx::prefetch_tensor_map(p.factor_maps[0][0]);
+    ptx::prefetch_tensor_map(p.factor_maps[1][0]);
+  }
+
+  TREADLE_DEVICE void load(Ring<T>& ring, const Work& work, int) const {
+    T::for_each_pair([&](int plane_of_a, int plane_of_b) { load_planes(ring, work, plane_of_a, plane_of_b); });
+  }
+
+ private:
+  static constexpr int kPositionRows = T::Form::kPanelRowsOfB;
+  static constexpr int kHaloRows = T::kBlockDepth + (T::kProducts - 1) * kPositionRows;
+
+  TREADLE_DEVICE void load_planes(Ring<T>& ring, const Work& work, int plane_of_a, int plane_of_b) const {
+    const WindowParams& p = this->windows();
+    int group = work.batch;
+    const TapOffsets offsets(p, take_digit(group, p.group_batches) * p.batch_taps);
+    const int first_rows[] = {this->template own_part<T::kBlockDepth>(0), this->template own_part<kHaloRows>(1)};
+    Coordinates gradient = this->origin(0, group, plane_of_a, work.row);
+    Coordinates image = this->origin(1, group, plane_of_b, work.column);
+#pragma unroll
+    for (int axis = 0; axis < kSpatialAxes; ++axis) image.along(axis) += offsets.along[axis];
+    gradient.along(0) += first_rows[0] / kPositionRows;
+    image.along(0) += first_rows[1] / kPositionRows - p.halo.before;
+
+    Pixel box = Pixel::numbered<kDepthBoxBits>(p, work.first_depth);
+#pragma unroll 1
+    for (int block = 0; block < work.blocks; ++block, box.advance(p)) {
+      const Stage stage = ring.pipeline.acquire();
+      if (!ptx::elect_one()) continue;
+      const auto copy = [&](int factor, auto tile, const Coordinates& place) {
+        this->copy_rows(tile, first_rows[factor], this->p_.factor_maps[factor][0], place.with_axis_0_last().at,
+                        this->is_shared(factor), stage.full);
+      };
+      ptx::mbarrier_arrive_expect_bytes(stage.full, T::TileA::Shared::kBytes + kHaloRows * matmul::kDepthBytes);
+      copy(0, ring.a[stage], gradient.moved<false>(p, box));
+      copy(1, ring.b[stage].template columns<T::kTileColumns>(0), image.moved<true>(p, box));
+    }
+  }
+};
+
+template <bool kHasPhases>
+struct BoxRows : PixelRows<kHasPhases> {
   template <class T>
   using Loader = TapLoader<T>;
+};
+
+struct HaloRows : BoxRows<false> {
+  static constexpr bool kMovesA = true;
 };
 
 struct BoxDepth : PixelDepth {
   template <class T>
   using Loader = GradientLoader<T>;
+};
+
+/// kPositionRows pixels of a box have each position along axis 0.
+template <int kPositionRows>
+struct HaloDepth : PixelDepth {
+  template <class T>
+  using Loader = HaloGradientLoader<T>;
+  static constexpr int kPanelRowsOfB = kPositionRows;
 };
 
 }  // namespace treadle::kernels::convolution

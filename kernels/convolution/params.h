@@ -46,6 +46,15 @@ struct ImageParams {
   int plane_step;  ///< Along the samples.
 };
 
+/// A box with a halo is wider along axis 0 by what its taps reach. That axis is then the outermost of the box and of
+/// its tensor map, so each tap's pixels are consecutive rows.
+struct HaloParams {
+  int bytes;
+  int before;  ///< The positions ahead of those that the first tap meets.
+};
+
+inline constexpr int kMostHaloBytes = 3 * (matmul::kDepthBytes << kRowBoxBits) / 2;
+inline constexpr int kHaloStorageBytes = matmul::kMaxStages * sizeof(uint32_t);
 inline constexpr int kGradientStorageBytes = matmul::kMaxStages * sizeof(uint64_t);
 
 /// A patch is all that the windows of a box cover. Its tensor map is over (row, two spatial axes, channel, sample).
@@ -55,6 +64,19 @@ struct PatchParams {
   int padding[kSpatialAxes];
   int strides[kPixelAxes], channel_stride;  ///< Bytes of shared memory.
 };
+
+/// The forward pass cuts a window into lines along axis 0, and gives each a whole number of slots of the depth.
+struct SlotParams {
+  const void* filter;
+  int64_t filter_strides[kPixelAxes], filter_channel_stride;
+  int lead;  ///< An empty slot ahead of each line lets pairs of elements be read as aligned words.
+  Divisor line_slots;
+  int rounds;
+};
+
+inline constexpr int kRoundSlots = 80;
+inline constexpr int kMaxSlots = 12 * kRoundSlots;
+inline constexpr int kSlotTableBytes = kMaxSlots * 2 * sizeof(uint16_t) + (sizeof(uint32_t) << kRowBoxBits);
 
 inline constexpr int kPatchBytesPerPixel = 96;  ///< The room for a patch.
 inline constexpr int kPatchRingBytes = 4 * kPatchBytesPerPixel << kRowBoxBits;
@@ -72,7 +94,9 @@ struct alignas(matmul::HopperParams) WindowParams {
   int batch_taps;  ///< In a weight gradient, the taps in the columns of one batch entry: all or one.
   Divisor group_batches;
   ImageParams images[2];
+  HaloParams halo;
   PatchParams patch;
+  SlotParams slots;
   WindowAxis axes[kSpatialAxes];
 };
 

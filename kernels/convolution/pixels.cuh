@@ -13,23 +13,28 @@ struct Pixel {
   int positions[kPixelAxes];  ///< Within its phase.
   int phases[kSpatialAxes];
 
-  /// Only the product's rows have phases.
-  template <int kBoxBits>
-  static TREADLE_DEVICE Pixel numbered(const WindowParams& p, int number) {
+  /// The first of its box.
+  template <bool kHasPhases = false>
+  static TREADLE_DEVICE Pixel of_box(const WindowParams& p, int box) {
     Pixel pixel{};
-    int box = number >> kBoxBits;
-    if constexpr (kBoxBits == kRowBoxBits) {
+    if constexpr (kHasPhases) {
       int phase = box;
       box = take_digit(phase, p.phase_boxes);
 #pragma unroll
       for (int axis = 0; axis < kSpatialAxes; ++axis) pixel.phases[axis] = take_digit(phase, p.axes[axis].phase_count);
     }
 #pragma unroll
-    for (int axis = 0; axis < kPixelAxes; ++axis) {
-      const BoxAxis& along = p.boxes[axis];
-      const int first = (axis == kSampleAxis ? box : take_digit(box, along.boxes)) << along.bits;
-      pixel.positions[axis] = first + (number >> along.shift & ((1 << along.bits) - 1));
-    }
+    for (int axis = 0; axis < kPixelAxes; ++axis)
+      pixel.positions[axis] = (axis == kSampleAxis ? box : take_digit(box, p.boxes[axis].boxes)) << p.boxes[axis].bits;
+    return pixel;
+  }
+
+  template <int kBoxBits, bool kHasPhases = false>
+  static TREADLE_DEVICE Pixel numbered(const WindowParams& p, int number) {
+    Pixel pixel = of_box<kHasPhases>(p, number >> kBoxBits);
+#pragma unroll
+    for (int axis = 0; axis < kPixelAxes; ++axis)
+      pixel.positions[axis] += number >> p.boxes[axis].shift & ((1 << p.boxes[axis].bits) - 1);
     return pixel;
   }
 
@@ -77,11 +82,15 @@ struct TapOffsets {
 };
 
 /// The forward pass and the data gradient: the rows are pixels, and the depth runs over taps and their channels.
-struct PixelRows {
+/// A tile's place is worked out on the slow uniform datapath, so only the kernels that need phases pay for them.
+template <bool kHasPhases_>
+struct PixelRows : matmul::MatrixForm {
   using Params = ConvolutionParams;
+  static constexpr bool kHasPhases = kHasPhases_;
 
   static TREADLE_DEVICE int depth_of(const Params& p, const Work& work) {
-    const Pixel pixel = Pixel::numbered<kRowBoxBits>(p.windows, work.row);
+    if constexpr (!kHasPhases) return work.depth_end;
+    const Pixel pixel = Pixel::of_box<true>(p.windows, work.row >> kRowBoxBits);
     int depth = p.windows.channels.value;
 #pragma unroll
     for (int axis = 0; axis < kSpatialAxes; ++axis) depth *= pixel.phase(p.windows, axis).taps;
@@ -89,13 +98,13 @@ struct PixelRows {
   }
 
   static TREADLE_DEVICE int result_row(const Params& p, int row, bool inside) {
-    const Pixel pixel = Pixel::numbered<kRowBoxBits>(p.windows, row);
+    const Pixel pixel = Pixel::numbered<kRowBoxBits, kHasPhases>(p.windows, row);
     uint32_t flat = pixel.positions[kSampleAxis];
     inside &= pixel.positions[kSampleAxis] < p.windows.samples;
 #pragma unroll
     for (int axis = kSpatialAxes - 1; axis >= 0; --axis) {
       const WindowAxis& window = p.windows.axes[axis];
-      const int position = pixel.positions[axis] * window.phase_count.value + pixel.phases[axis];
+      const int position = pixel.positions[axis] * (kHasPhases ? window.phase_count.value : 1) + pixel.phases[axis];
       inside &= position < window.extent;
       flat = flat * window.extent + position;
     }
@@ -114,6 +123,8 @@ struct Coordinates {
 
   TREADLE_DEVICE int& channel() { return at[0]; }
   TREADLE_DEVICE int& along(int pixel_axis) { return at[1 + pixel_axis]; }
+
+  TREADLE_DEVICE Coordinates with_axis_0_last() const { return {{at[0], at[2], at[3], at[4], at[1]}}; }
 
   /// Adds a pixel of the result, or the corner of its window on the source.
   template <bool kIsSource>

@@ -13,7 +13,7 @@ namespace treadle::kernels::matmul {
 /// src/engines/matmul/hopper_launch.cpp writes Config.
 template <class Config, class Body>
 class HopperMatmul {
-  using T = Tiling<Config>;
+  using T = Tiling<Config, Config::Form::kPanelRowsOfB>;
   using Form = typename Config::Form;
   using FormParams = typename Form::Params;
   using Loader = typename Form::template Loader<T>;
@@ -34,7 +34,7 @@ class HopperMatmul {
     const auto buffers = shared.take<Staged<typename TileEpilogue::Buffers, kConsumerWarps>>();
     const auto own = shared.take<typename Loader::Storage>();
     const auto scales = shared.take<decltype(Ring<T>::scales)>();
-    Ring<T> ring{a, b, scales, shared.take<decltype(Ring<T>::pipeline)>()};
+    Ring<T> ring{a, b, scales, shared.take<decltype(Ring<T>::pipeline)>(), own.address};
     Tickets tickets = shared.take<Tickets>();
 
     const int warp = warp_index();
@@ -121,7 +121,10 @@ class HopperMatmul {
         pass_turn();
         continue;
       }
-      sum_tile(ring, first_row, p, work, sums, pass_turn);
+      if constexpr (Form::kSumsItself)
+        Loader::sum(ring, p, work, sums, pass_turn);
+      else
+        sum_tile(ring, first_row, p, work, sums, pass_turn);
       if (parts.is_split() && epilogue.has_points(work)) parts.exchange(sums);
       if (finishes) epilogue.run(sums);
     }

@@ -162,6 +162,9 @@ struct MatrixForm {
   using Params = HopperParams;
   template <class T>
   using Loader = MatrixLoader<T>;
+  static constexpr bool kMovesA = false;      ///< See Ring::places_of_a.
+  static constexpr int kPanelRowsOfB = 0;     ///< See FactorTile.
+  static constexpr bool kSumsItself = false;  ///< The consumers call the loader's `sum` in place of the summation.
 
   static TREADLE_DEVICE int depth_of(const Params&, const Work& work) { return work.depth_end; }
   /// Asked only if the product maps its rows.

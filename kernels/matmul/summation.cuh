@@ -15,7 +15,7 @@ struct MainLoop {
   /// One stage's product for kColumns of the kSpan columns from `first`, into the first registers of `sums`.
   template <int kColumns, int kSpan, class Sums>
   TREADLE_DEVICE void issue(Sums& sums, int stage, int band, int first, bool accumulates) const {
-    const auto a = T::TileA::template operand<kFragmentRows>(ring.a[stage], first_row + band * kFragmentRows);
+    const auto a = T::TileA::template operand<kFragmentRows>(ring.rows_of_a(stage), first_row + band * kFragmentRows);
     const auto b = T::TileB::template operand<kSpan>(ring.b[stage], first);
     auto& used = reinterpret_cast<typename T::Sum(&)[kColumns / 2]>(sums.values);
 #pragma unroll

@@ -15,12 +15,14 @@ enum class Schedule {
   kPingPong,     ///< They take tiles in turn, so that one's epilogue runs beside the other's products.
 };
 
-/// kLines lines of a factor by one block of depth.
-template <class T, int kLines, Major kMajor>
+/// kLines lines of a factor by one block of depth. With kPanelRows, the panels of an MN-major one overlap.
+template <class T, int kLines, Major kMajor, int kPanelRows = 0>
 struct FactorTile {
   static constexpr int kDepth = kDepthBytes / sizeof(T);
   static constexpr bool kIsKMajor = kMajor == Major::kK;
-  using Shared = Conditional<kIsKMajor, SharedTile<T, kLines, kDepth>, SharedTile<T, kDepth, kLines>>;
+  using Shared = Conditional<
+      kIsKMajor, SharedTile<T, kLines, kDepth>,
+      SharedTile<T, kDepth, kLines, widest_swizzle(kLines * sizeof(T)), (kPanelRows > 0 ? kPanelRows : kDepth)>>;
 
   template <int kCount>
   static TREADLE_DEVICE auto lines(Shared tile, int first) {
@@ -40,7 +42,7 @@ struct FactorTile {
 struct ScaledSummation;
 
 /// What follows from a Config.
-template <class Config>
+template <class Config, int kPanelRowsOfB = 0>
 struct Tiling : Config {
   static constexpr bool kIsPingPong = Config::kSchedule == Schedule::kPingPong;
   static constexpr int kTileWarps = kIsPingPong ? kWarpgroupWarps : kConsumerWarps;
@@ -53,7 +55,7 @@ struct Tiling : Config {
   static constexpr int kSumColumns = Config::kTileColumns * Config::kProducts;
 
   using TileA = FactorTile<typename Config::ElementA, Config::kTileRows, Config::kMajorA>;
-  using TileB = FactorTile<typename Config::ElementB, kSumColumns, Config::kMajorB>;
+  using TileB = FactorTile<typename Config::ElementB, kSumColumns, Config::kMajorB, kPanelRowsOfB>;
   static constexpr int kBlockDepth = TileA::kDepth;
 
   static constexpr bool kHasScales = kIsSame<typename Config::Summation, ScaledSummation>;
@@ -95,13 +97,21 @@ struct Ring {
   Staged<typename T::TileB::Shared, T::kStages> b;
   Staged<typename T::StageScales, T::kStages> scales;
   Pipeline<T::kStages, T::kTileWarps, T::kCluster> pipeline;
+  uint32_t loader_storage;
+  uint32_t moved_a = 0;
 
   /// Consumer: the next stage, ready for wgmma.
   TREADLE_DEVICE Stage wait() {
     const Stage stage = pipeline.wait();
     if constexpr (T::kGathers) ptx::fence_proxy_async();
+    if constexpr (T::Form::kMovesA) moved_a = uniform(places_of_a().load(stage));
     return stage;
   }
+
+  /// Where the stages share their rows of `a`, the loader's storage starts with the address of each one's.
+  TREADLE_DEVICE SharedArray<uint32_t, T::kStages> places_of_a() const { return {loader_storage}; }
+  /// Of the stage that was waited for last.
+  TREADLE_DEVICE auto rows_of_a(int stage) const { return T::Form::kMovesA ? decltype(a[0]){moved_a} : a[stage]; }
 };
 
 }  // namespace treadle::kernels::matmul

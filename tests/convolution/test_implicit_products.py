@@ -10,8 +10,8 @@ import treadle
 
 each_pass = pytest.mark.parametrize("which", PASSES)
 BOXES = {
-    "forward": "hopper_convolution_boxes | 128x(16|32|48|64)_pingpong",
-    "data_gradient": "hopper_convolution_boxes | 128x(80|96|112|128)_pingpong",
+    "forward": "hopper_convolution_boxes | 128x(16|32|48|64)_pingpong(?!.*halo)",
+    "data_gradient": "hopper_convolution_boxes | 128x(80|96|112|128)_pingpong_cluster(?!.*halo)",
     "weight_gradient": "hopper_convolution_boxes | 128x192_cooperative_cluster",
 }
 PATCHES = {"forward": "hopper_convolution_patches", "weight_gradient": "hopper_convolution_patches | 64x192"}
@@ -39,6 +39,31 @@ PATCHES = {"forward": "hopper_convolution_patches", "weight_gradient": "hopper_c
 )
 def test_geometry(device, slow, rng, layer, which):
     layer.check(device, slow, rng, which, BOXES[which])
+
+
+@each_pass
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Layer((6, 64, 8, 16), 64, (3, 3), padding=1),
+        Layer((7, 200, 8, 16), 72, (3, 3), padding=1, flipped=True),
+        Layer((1, 192, 8, 16), 264, (3, 3), padding=1),
+        Layer((8, 128, 4, 12), 128, (2, 3), padding=(0, 1), post_padding=1, dilation=(2, 1)),
+        Layer((8, 128, 48), 64, (3,), padding=1, groups=2),
+    ],
+    ids=str,
+)
+def test_taps_share_a_halo(device, slow, rng, layer, which):
+    if which == "data_gradient" or (which == "weight_gradient" and layer.image[-1] == 12):
+        skip_unless_slow_on_emulator(device, slow)
+    layer.check(
+        device, slow, rng, which, "_halo | " + ("64x64" if which == "weight_gradient" else "128x(16|32|48|64)_pingpong")
+    )
+
+
+def test_a_halo_takes_dilated_taps_and_strided_rows(device, slow, rng):
+    layer = Layer((1, 64, 16, 32), 64, (2, 5), padding=(0, 4), stride=(2, 1), dilation=(1, 2))
+    layer.check(device, slow, rng, "forward", "_halo | 128x64_pingpong")
 
 
 @each_pass
@@ -157,7 +182,7 @@ def test_bias_residual_relu_and_statistics_are_fused(device, slow, rng, which, l
     y = g.relu(g.add(g.bias(y, g.input(bias)), g.input(residual)))
     expected = np.maximum(expected + exact(bias) + exact(residual), 0)
     outputs = [g.output(y, np.float32, like=residual), *(g.output(total, np.float32) for total in g.genstats(y))]
-    for name, (result, total, squares) in runs(device, slow, g, *outputs, plan="boxes | 128x64_cooperative"):
+    for name, (result, total, squares) in runs(device, slow, g, *outputs, plan="boxes | 128x64_cooperative(?!.*halo)"):
         assert_equal(result, expected, name)
         assert_equal(total, expected.sum((0, 2, 3), keepdims=True), name)
         assert_equal(squares, (expected**2).sum((0, 2, 3), keepdims=True), name)

@@ -17,6 +17,28 @@ double memory_bytes_of(const Convolution& convolution, const Step& step) {
          products::kLeavesL2 * static_cast<double>(step.body.bytes_moved());
 }
 
+/// From a body over (group, tap, filter, channel), one that takes each run of `taps` taps at once, with an anchor for
+/// each.
+Expression with_taps_as_products(const Expression& body, int taps, bool runs_backwards) {
+  Expression result{.dims = body.dims};
+  result.dims[1] /= taps;
+  for (int product = 0; product < taps; ++product) {
+    const auto first_operand = static_cast<int>(result.operands.size()),
+               first_term = static_cast<int>(result.terms.size());
+    for (Operand operand : body.operands) {
+      const int tap = runs_backwards ? taps - 1 - product : product;
+      operand.view = operand.view.slice(1, tap, result.dims[1], taps).broadcast_to(result.dims);
+      result.operands.push_back(std::move(operand));
+    }
+    for (Term term : body.terms) {
+      for (int& argument : term.arguments) argument += argument != Term::kNone ? first_term : 0;
+      term.index += term.kind == Term::Kind::kAnchor ? product : first_operand;
+      result.terms.push_back(term);
+    }
+  }
+  return result;
+}
+
 }  // namespace
 
 TensorMapSpec Image::with_box(const PixelDims& box, const PixelDims& strides) const {
@@ -107,18 +129,21 @@ Offer ImplicitProduct::offer(const Step& step, const Target& target, std::string
                                                      : Regrouping::of_image(rank, groups);
   std::optional<Step> regrouped = regroup_through_copies(step, regrouping, factors, form);
   if (!regrouped) return decline("its epilogue cannot take the output's pixels or taps as one axis");
+  const auto products = static_cast<int>(factors.b.size());
+  if (products > 1) regrouped->body = with_taps_as_products(regrouped->body, products, windows.params.halo.before > 0);
   const auto flat = std::make_shared<const Step>(std::move(*regrouped));
 
   WindowParams& params = windows.params;
-  params.batch_taps = has_taps_in_batch ? 1 : params.taps;
+  params.batch_taps = has_taps_in_batch ? products : params.taps;
   params.group_batches = kernels::Divisor::of(params.taps / params.batch_taps);
   const Dims& dims = flat->body.dims;
   const int64_t batches = groups * params.group_batches.value, pixels = windows.numbered_pixels();
   // Each phase has its own depth, which the kernel works out. The cost model is given the mean.
-  const int64_t depth =
-      is_weight_gradient() ? pixels : ceil_div(int64_t{params.taps} * params.channels.value, windows.phases());
+  const int64_t depth = is_weight_gradient() ? pixels
+                        : resident_filter    ? factors.block_depth()
+                                             : ceil_div(int64_t{params.taps} * params.channels.value, windows.phases());
   products::Problem problem{.a = placeholder(format.a, batches, is_weight_gradient() ? dims.end()[-2] : pixels, depth),
-                            .b = {placeholder(format.b, batches, dims.back(), depth)},
+                            .b = std::vector(products, placeholder(format.b, batches, dims.back(), depth)),
                             .sum_dtype = convolution.sum_dtype,
                             .body = flat->body};
   if (!problem.is_addressable() || factors.scratch_bytes > products::kMostScratchBytes)
@@ -127,7 +152,11 @@ Offer ImplicitProduct::offer(const Step& step, const Target& target, std::string
     return {.reason = std::move(obstacle)};
 
   static_assert(sizeof(ConvolutionParams) + Expression::kMaxOperands * sizeof(int64_t[5]) <= Arguments::kMaxBytes);
-  form.append_params = [params](Arguments& arguments) { arguments.append(params); };
+  form.append_params = [params, filter = resident_filter](Arguments& arguments) {
+    WindowParams bound = params;
+    if (filter) products::Binder(arguments, &bound).bind(bound.slots.filter, *filter, sizeof(uint16_t));
+    arguments.append(bound);
+  };
   const auto hopper = std::make_shared<const products::HopperProblem>(
       *flat, std::move(problem), target, std::move(factors), std::move(form), memory_bytes_of(convolution, step));
   return adopted(products::hopper_candidates(hopper), name, flat);

@@ -29,7 +29,8 @@ struct ImplicitProduct {
   /// Makes matrices of lines by depth `b`.
   void take_filter(const Factor& filter);
 
-  /// Once the factors and the box are chosen. Each batch entry of a weight gradient has all taps, or only one.
+  /// Once the factors and the box are chosen. Each batch entry of a weight gradient has all taps in its columns, or
+  /// one tap in each of its products.
   Offer offer(const Step& step, const Target& target, std::string_view name, bool has_taps_in_batch) &&;
 
   const Convolution& convolution;
@@ -37,9 +38,11 @@ struct ImplicitProduct {
   Windows windows;
   products::PackedFactors factors;
   products::Form form;
+  /// A filter that the kernel reads itself. Each tile is then one stage.
+  std::optional<Address> resident_filter;
 };
 
-/// These set up the forms of kernels/convolution/boxes.cuh and patches.cuh.
+/// These set up the forms of kernels/convolution/boxes.cuh and patches/.
 Offer offer_boxes(ImplicitProduct product, const Step& step, const Target& target);
 Offer offer_patches(ImplicitProduct product, const Step& step, const Target& target);
 

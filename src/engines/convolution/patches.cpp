@@ -1,4 +1,4 @@
-// The forms of kernels/convolution/patches.cuh.
+// The forms of kernels/convolution/patches.
 #include <algorithm>
 #include <cmath>
 #include <numeric>
@@ -11,7 +11,7 @@ namespace {
 using enum products::Schedule;
 using products::TileShape;
 
-constexpr TileShape kRowShapes[] = {{128, 128, kPingPong, 1}, {128, 64, kPingPong, 1}};
+constexpr TileShape kRowShapes[] = {{128, 64, kPingPong, 1}};
 constexpr TileShape kDepthShapes[] = {{128, 192, kCooperative, 1}, {64, 192, kPingPong, 1}, {64, 64, kPingPong, 1}};
 
 constexpr int kElementBytes = 2, kPieceElements = 8, kLongestSide = 256;
@@ -113,6 +113,34 @@ std::optional<int64_t> row_channels_of(const View& image) {
   return std::nullopt;
 }
 
+/// Gives the forward pass its slots. Returns whether the filter fits in shared memory.
+bool arrange_slots(ImplicitProduct& product, const View& filter) {
+  // Each size of the filter's room is a kernel of its own.
+  constexpr int64_t kFilterRooms[] = {40 << 10, 120 << 10};
+  WindowParams& params = product.windows.params;
+  const WindowAxis& axis = params.axes[0];
+  const int row_channels = params.patch.row_channels, line_elements = axis.filter_taps.value * row_channels;
+  const bool reads_words = row_channels % 2 == 0 || (axis.stride % 2 == 0 && std::abs(axis.tap_step) == 1);
+  SlotParams& slots = params.slots;
+  slots.lead = reads_words ? params.patch.padding[0] * row_channels & 1 : 0;
+  slots.line_slots = kernels::Divisor::of(round_up(slots.lead + line_elements, reads_words ? 2 : 1));
+  slots.rounds = ceil_div(params.taps * params.channels.value / line_elements * slots.line_slots.value, kRoundSlots);
+  std::ranges::copy(pixel_dims(filter.strides, 0), slots.filter_strides);
+  slots.filter_channel_stride = filter.strides[1];
+  product.resident_filter = filter.address();
+
+  const int64_t bytes =
+      round_up(filter.dims[0], kRowShapes[0].sum_columns) * slots.rounds * kRoundSlots * kElementBytes;
+  const auto* room = std::ranges::lower_bound(kFilterRooms, bytes);
+  if (room == std::end(kFilterRooms) || slots.rounds * kRoundSlots > kMaxSlots) return false;
+  products::Form& form = product.form;
+  form.header = "convolution/patches/forward.cuh";
+  form.type = format("convolution::PatchRows<{}, {}>", reads_words, *room);
+  form.shapes = kRowShapes;
+  form.shared_bytes = static_cast<int>(*room) + kSlotTableBytes;
+  return true;
+}
+
 }  // namespace
 
 Offer offer_patches(ImplicitProduct product, const Step& step, const Target& target) {
@@ -153,32 +181,24 @@ Offer offer_patches(ImplicitProduct product, const Step& step, const Target& tar
   windows.params.channels = kernels::Divisor::of(channels);
 
   // The cost model sees the windows as gathered lines that are whole cache lines apart.
-  factors.gathers = true;
+  factors.gathers = !is_forward;
   const int64_t line = products::kDepthBytes / kElementBytes;
-  (is_forward ? factors.a : factors.b[0]) = {{.dtype = dtype, .dims = {line, line}, .strides = {line, line}},
-                                             is_forward};
+  factors.a = factors.b[0] = {{.dtype = dtype, .dims = {line, line}, .strides = {line, line}}, false};
   Image gradient;
   if (is_forward) {
-    const int rank = rank_of(convolution.b.dims);
-    const Regrouping flatten = Regrouping::of_filter(rank, 1);
-    const std::optional<View> filter = flatten(convolution.b);
-    product.take_filter({filter ? *filter : flatten(copied(convolution.b, rank - 1)).value()});
+    const View& filter = convolution.b;
+    if (!arrange_slots(product, filter.dtype == dtype ? filter : copied(filter, 1))) return {};
   } else {
     gradient = product.take_image(convolution.a, 0);
+    form.header = "convolution/patches/weight_gradient.cuh";
+    form.type = format("convolution::PatchDepth<{}>", patches.run_bytes());
+    form.shapes = kDepthShapes;
+    form.shared_bytes = kPatchStorageBytes;
   }
-
-  form.header = "convolution/patches.cuh";
-  form.type = format("convolution::Patch{}<{}>", is_forward ? "Rows" : "Depth", patches.run_bytes());
-  form.shapes = is_forward ? std::span<const TileShape>(kRowShapes) : kDepthShapes;
-  form.shared_bytes = kPatchStorageBytes;
   form.bind_factors = [=, map = patches.map(sides)](products::Binder& binder, products::HopperParams& params,
-                                                    const products::HopperPlan& plan) {
+                                                    const products::HopperPlan&) {
     binder.bind(params.factor_maps[is_forward ? 0 : 1][0], map);
-    if (is_forward) {
-      products::bind_maps(binder, params, plan, 1, products::Grouping::kNone);
-    } else {
-      binder.bind(params.factor_maps[0][0], gradient.with_box(box));
-    }
+    if (!is_forward) binder.bind(params.factor_maps[0][0], gradient.with_box(box));
   };
   return std::move(product).offer(step, target, "patches", false);
 }

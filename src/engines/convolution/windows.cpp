@@ -104,6 +104,12 @@ bool Windows::choose_box(const std::function<double(const PixelDims&)>& cost_of)
   return true;
 }
 
+void Windows::put_axis_0_last() {
+  BoxAxis& moved = params.boxes[0];
+  for (BoxAxis& along : params.boxes) along.shift -= moved.bits;
+  moved.shift = box_bits_ - moved.bits;
+}
+
 PixelDims Windows::box(int pixels) const {
   PixelDims box{};
   for (int axis = 0; axis < kPixelAxes; ++axis)

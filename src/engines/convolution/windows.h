@@ -27,6 +27,8 @@ class Windows {
 
   /// Takes the box with the least cost in all. `cost_of` gives that of one box, or infinity. Returns whether any suits.
   bool choose_box(const std::function<double(const PixelDims& box)>& cost_of);
+  /// Numbers the pixels of a box so that axis 0 is the slowest.
+  void put_axis_0_last();
 
   /// The first `pixels` of the box.
   PixelDims box(int pixels) const;

@@ -41,6 +41,8 @@ struct Form {
   bool maps_rows = false;
   int shared_bytes = 0;          ///< Of the loader's own.
   double line_microseconds = 0;  ///< What the loader takes for a line of one stage, if it is slower than TMA.
+  /// The share of `a` that is loaded. Below 1, stages have rows in common, and the blocks of a cluster cannot.
+  double loaded_rows = 1;
   std::function<void(Binder&, HopperParams&, const HopperPlan&)> bind_factors;
   std::function<void(Arguments&)> append_params;  ///< What follows HopperParams.
   std::vector<Relay> before, after;

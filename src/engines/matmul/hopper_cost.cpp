@@ -58,8 +58,9 @@ class Estimate {
     }
 
     const double products = real(std::ssize(factors.b));
-    const double rows = real(
-        factors.a.is_k_major && !problem.groups ? std::min<int64_t>(plan.shape.rows, problem.rows()) : plan.shape.rows);
+    const double rows = hopper.form.loaded_rows * real(factors.a.is_k_major && !problem.groups
+                                                           ? std::min<int64_t>(plan.shape.rows, problem.rows())
+                                                           : plan.shape.rows);
     const double columns = products * partition.tile_columns;
     constexpr double kGatheredLine = 1.6;
     const double own_rows = rows / partition.cluster_columns * (factors.gathers ? kGatheredLine : 1);
@@ -155,6 +156,7 @@ double choose_partition(const HopperProblem& hopper, HopperPlan& plan) {
   for (int cluster_rows = plan.shape.cluster; cluster_rows > 0; cluster_rows /= 2) {
     partition.cluster_rows = cluster_rows;
     partition.cluster_columns = plan.shape.cluster / cluster_rows;
+    if (partition.cluster_columns > 1 && hopper.form.loaded_rows < 1) continue;
     for (int narrowing = 0; narrowing < trial.widths; ++narrowing) {
       partition.tile_columns = trial.full_columns() - narrowing * kWidthStep;
       if (hopper.step.block && partition.tile_columns % hopper.step.block.size != 0) continue;
