@@ -232,7 +232,7 @@ def sparse_attention(g, *sizes):
     return g.sparse_attention(**listed(g, *sizes[:-1]), block_size=sizes[-1], is_causal=True, generate_stats=True)
 
 
-@case(latent=(4096, 128, 1, 576, 2048, 1), blocks=(8192, 64, 4, 128, 16, 64))
+@case(latent=(4096, 128, 1, 576, 2048, 1), blocks=(8192, 64, 4, 128, 16, 64), d64=(8192, 64, 1, 64, 16, 64))
 def sparse_attention_backward(g, queries, heads, key_heads, size, entries, block_size):
     o, d_o = (g.tensor([4, heads, queries, min(size, 512)]) for _ in range(2))
     saved = {"o": o, "dO": d_o, "stats": g.tensor([4, heads, queries, 1], data_type=types.FLOAT)}

@@ -3,11 +3,13 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import compiled_graphs
+import machine_code
 import pytest
 
 pytestmark = [pytest.mark.devices("cpu"), pytest.mark.usefixtures("device")]
@@ -56,6 +58,20 @@ def test_tuned_kernels_compile_cleanly(graph, major, slow):
     plans = explain(graph, major, *["--every-plan"] * slow)
     assert not re.search(r"^step .* runs on generic_(matmul|attention)", plans[0], re.MULTILINE), plans[0]
     assert not [complaint for plan in plans for complaint in complaints(plan)]
+
+
+@pytest.mark.slow
+@each_compiler
+@pytest.mark.parametrize("graph", [name for name in compiled_graphs.GRAPHS if re.search("attention|sparse|hstu", name)])
+def test_ptxas_overwrites_no_operand_that_stays_in_registers(graph, major, tmp_path, monkeypatch):
+    nvdisasm = shutil.which("nvdisasm") or pytest.skip("nvdisasm is not on the path")
+    monkeypatch.setenv("TREADLE_CACHE_DIR", str(tmp_path / "cache"))
+    explain(graph, major, "--every-plan")
+    entries = [path for path in (tmp_path / "cache").rglob("*") if path.is_file() and b"\x7fELF" in path.read_bytes()]
+    assert entries
+    for entry in entries:
+        text = machine_code.disassemble(nvdisasm, entry, tmp_path / "kernel.cubin")
+        assert not machine_code.overwritten_operands(text), re.search(r"\.text\.(\w+)", text)[1]
 
 
 QUICK_PORTABLE_GRAPHS = ["matmul_large", "attention_causal", "attention_backward_causal"]
