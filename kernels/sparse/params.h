@@ -3,6 +3,7 @@
 
 #include "attention/params.h"
 #include "numeric/divisor.h"
+#include "sparse/rank.h"
 
 namespace treadle::kernels::attention::listed {
 
@@ -50,12 +51,23 @@ inline constexpr int kWeightBytes = generic::kTile * generic::kTile * sizeof(flo
 namespace treadle::kernels {
 
 struct TopKParams {
+  static constexpr int kShortRowsPerBlock = 4;
+  static constexpr int kPartColumns = 256;  ///< A warp passes over such parts of a short row past its count.
+  static constexpr int kRunColumns = 16;    ///< Of a long row, which a thread loads together.
+  static constexpr int kHistogramBytes = 4096;
+
+  /// A count that a random one is very unlikely to exceed.
+  static TREADLE_HOST_DEVICE float with_margin(float mean, float deviation) { return mean + 4 * (deviation + 1); }
+
   const void* values;
   const int* counts;
   int* chosen_indices;
   float* chosen_values;
   int64_t row_stride, column_stride, count_stride;
+  int64_t rows;
   int columns, k;
+  ForcedColumns forced;
+  int room;  ///< For candidates in shared memory: none, or at least a run for each thread.
 };
 
 }  // namespace treadle::kernels

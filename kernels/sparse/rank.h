@@ -16,4 +16,14 @@ TREADLE_HOST_DEVICE uint32_t rank_of_value(float value) {
   return bits > kSign ? ~bits : bits | kSign;
 }
 
+/// The first and the last columns of a row, which are chosen before all others, and the later before the earlier.
+struct ForcedColumns {
+  int first, last;
+
+  TREADLE_HOST_DEVICE uint32_t rank_of(int column, int columns, uint32_t rank) const {
+    constexpr uint32_t kInfiniteRank = 0xFF800000, kSpare = ~kInfiniteRank - 1;
+    return column < first || column >= columns - last ? kInfiniteRank + 1 + min(uint32_t(column), kSpare) : rank;
+  }
+};
+
 }  // namespace treadle::kernels

@@ -1,155 +1,178 @@
-// The k largest values of each row, in the order of their columns. A block takes a row. It finds the smallest value to
-// keep one digit at a time, by histograms, and then collects what is above that.
+// The k largest values of long rows, in the order of their columns. A block takes a row. A sample gives a bound that a
+// few more than k values are likely to pass, and one pass copies those to shared memory. Histograms then find the
+// smallest value to keep, a digit at a time. If the sample misleads, they go over the whole row instead.
 #pragma once
 
-#include "fusion/fusion.cuh"
 #include "primitives/shared.cuh"
-#include "primitives/threads.cuh"
-#include "sparse/params.h"
-#include "sparse/rank.h"
+#include "sparse/top_k_row.cuh"
 
 namespace treadle::kernels {
 
-/// Config: Value, kWarps, kDigitBits.
+/// Config: Value, kWarps.
 template <class Config>
 class TopK {
  public:
   using Params = TopKParams;
   static constexpr int kThreads = Config::kWarps * kWarpThreads;
-  static constexpr int kBlocksPerSm = 1;
+  static constexpr int kBlocksPerSm = 1024 / kThreads;
 
   static TREADLE_DEVICE void run(const Params& p) {
     ptx::wait_for_prior_grid();
     ptx::launch_dependents();
-    const TopK row(p);
-    row.collect(row.find_threshold());
+    TopK block(p);
+    const uint32_t bound = block.row_.columns() > p.room && p.room > 0 ? block.estimate_bound() : kMaskedRank;
+    const int passed = p.room > 0 ? block.filter(bound) : 1;
+    block.is_filtered_ = passed <= p.room && (passed >= p.k || bound == kMaskedRank);
+    block.count_ = block.is_filtered_ ? passed : block.row_.columns();
+    block.collect(block.find_threshold(p.k, 32));
   }
 
  private:
-  static constexpr int kBuckets = 1 << Config::kDigitBits;
-  static constexpr int kInFlight = Config::kWarps == 1 ? 4 : 8;
+  static constexpr int kDigitBits = 8;
+  static constexpr int kBuckets = 1 << kDigitBits;
+  static constexpr int kRun = Params::kRunColumns;
+  static constexpr int kInFlight = 4;
+  static_assert(Params::kHistogramBytes == 4 * kBuckets * (32 / kDigitBits));
 
-  /// All ranks above `rank` are kept, and the first `ties` that equal it.
-  struct alignas(8) Threshold {
-    uint32_t rank;
-    int ties;
-  };
-  struct alignas(8) Tally {
-    int above, tied;
-  };
+  TREADLE_DEVICE explicit TopK(const Params& p) : p_(p), row_(p, ptx::block_index()) {}
 
-  TREADLE_DEVICE explicit TopK(const Params& p) : p_(p), row_(ptx::block_index()), columns_(p.columns) {
-    if (p.counts) columns_ = min(max(ptx::load_global(p.counts + row_ * p.count_stride), 0), columns_);
-  }
-
-  TREADLE_DEVICE float value_at(int column) const {
-    if (column >= columns_) return -float_infinity();
-    return convert<float>(
-        load_element<typename Config::Value>(p_.values, row_ * p_.row_stride + column * p_.column_stride));
-  }
-
-  TREADLE_DEVICE Threshold find_threshold() const {
-    if (columns_ <= p_.k) return {kMaskedRank, 0};
-    Threshold found{0, p_.k};  // The digits so far, and how many to keep among the ranks that begin with them.
-    for (int known = 0; known < 32; known += Config::kDigitBits) {
-      const int shift = max(32 - known - Config::kDigitBits, 0);
-      const uint32_t unknown = ~0U >> known;
-      count_digits(found.rank, unknown, shift);
-      if (warp_index() == 0) choose_digit(found, shift);
-      ptx::sync_block();
-      found = decision_.load(0);
-      // The whole bucket is kept, so its other digits do not matter.
-      const bool is_done = histogram_.load((found.rank & unknown) >> shift) == found.ties;
-      if (is_done && found.rank > kMaskedRank) return {found.rank - 1, 0};
-      ptx::sync_block();
-    }
-    return {found.rank, found.rank == kMaskedRank ? 0 : found.ties};
-  }
-
-  TREADLE_DEVICE void count_digits(uint32_t prefix, uint32_t unknown, int shift) const {
-    for (int bucket = ptx::thread_index(); bucket < kBuckets; bucket += kThreads) histogram_.store(bucket, 0);
-    ptx::sync_block();
-    for (int first = ptx::thread_index(); first < columns_; first += kInFlight * kThreads) {
-      const auto values = make_vec<kInFlight>([&](int i) { return value_at(first + i * kThreads); });
+  /// The sample is a run of columns for each thread.
+  TREADLE_DEVICE uint32_t estimate_bound() {
+    constexpr int kPreciseBits = 24;
+    const int first = int(int64_t{row_.columns() / kRun} * ptx::thread_index() / kThreads) * kRun;
+    const auto ranks = row_.template ranks<kRun>(first, 1);
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        const uint32_t rank = rank_of_value(values[i]);
-        if (first + i * kThreads < columns_ && (rank & ~unknown) == prefix)
-          ptx::atomic_add_shared(histogram_.address_of((rank & unknown) >> shift), 1);
+    for (int i = 0; i < kRun; ++i) ranks_.store(i * kThreads + ptx::thread_index(), ranks[i]);
+    count_ = kRun * kThreads;
+    const float expected = float(p_.k) * float(count_) / float(row_.columns());
+    const Threshold found = find_threshold(int(Params::with_margin(expected, ptx::sqrt(expected))), kPreciseBits);
+    return max(found.rank - (found.ties > 0), kMaskedRank);
+  }
+
+  /// Returns how many ranks are above the bound.
+  TREADLE_DEVICE int filter(uint32_t bound) {
+    Tally total{};
+    for (int start = 0; start < row_.columns(); start += kRun * kThreads) {
+      const int first = start + kRun * ptx::thread_index();
+      const auto ranks = row_.template ranks<kRun>(first, 1);
+      row_.prefetch(first + kRun * kThreads);
+      int own = 0;
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) own += ranks[i] > bound;
+      const int through = sum_through_lane(own);
+      int place = share_tallies({ptx::shuffle(through, kWarpThreads - 1), 0}, total).above + through - own;
+      if (total.above > p_.room) break;
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        if (ranks[i] <= bound) continue;
+        ranks_.store(place, ranks[i]);
+        columns_.store(place++, first + i);
       }
     }
+    return total.above;
+  }
+
+  /// Of the candidates a warp's width apart from `first`.
+  TREADLE_DEVICE Vec<uint32_t, kInFlight> candidates(int first) const {
+    if (!is_filtered_) return row_.template ranks<kInFlight>(first, kWarpThreads);
+    return make_vec<kInFlight>(
+        [&](int i) { return first + i * kWarpThreads < count_ ? ranks_.load(first + i * kWarpThreads) : kMaskedRank; });
+  }
+  static TREADLE_DEVICE int first_candidate() { return warp_index() * kInFlight * kWarpThreads + ptx::lane_index(); }
+
+  /// With fewer than 32 bits, the other digits are zeros.
+  TREADLE_DEVICE Threshold find_threshold(int k, int bits) const {
+    for (int i = ptx::thread_index(); i < Params::kHistogramBytes / 4; i += kThreads) histograms_.store(i, 0);
     ptx::sync_block();
-  }
-
-  /// One warp goes down the buckets until they hold enough.
-  TREADLE_DEVICE void choose_digit(Threshold found, int shift) const {
-    for (int top = kBuckets - 1; found.ties > 0; top -= kWarpThreads) {
-      const int bucket = top - ptx::lane_index();
-      const int count = histogram_.load(bucket);
-      const int through = sum_through_lane(count);
-      if (through >= found.ties && through - count < found.ties)
-        decision_.store(0, {found.rank | uint32_t(bucket) << shift, found.ties - (through - count)});
-      found.ties -= ptx::shuffle(through, kWarpThreads - 1);
+    if (count_ <= k) return {kMaskedRank, 0};
+    Threshold found{0, k};  // The digits so far, and how many to keep among the ranks that begin with them.
+    for (int known = 0; known < bits; known += kDigitBits) {
+      const int shift = 32 - kDigitBits - known, histogram = known / kDigitBits * kBuckets;
+      const uint32_t unknown = ~0U >> known;
+      for (int first = first_candidate(); first < count_; first += kInFlight * kThreads) {
+        const auto ranks = candidates(first);
+#pragma unroll
+        for (int i = 0; i < kInFlight; ++i) {
+          if ((ranks[i] & ~unknown) == found.rank)
+            ptx::atomic_add_shared(histograms_.address_of(histogram + (ranks[i] >> shift) % kBuckets), 1);
+        }
+      }
+      ptx::sync_block();
+      const int digit = choose_digit(histogram, found.ties);
+      found.rank |= uint32_t(digit) << shift;
+      // The whole bucket is kept, so its other digits do not matter.
+      if (histograms_.load(histogram + digit) == found.ties && found.rank > kMaskedRank) return {found.rank - 1, 0};
     }
+    return found.rank <= kMaskedRank ? Threshold{kMaskedRank, 0} : found;
   }
 
-  TREADLE_DEVICE void collect(Threshold threshold) const {
-    constexpr int kWarpColumns = kInFlight * kWarpThreads;
-    const int warp = warp_index();
-    const int lane = ptx::lane_index();
-    const uint32_t earlier_lanes = (1U << lane) - 1;
+  /// Each warp goes down the buckets until they hold enough, and takes those that it passes off `wanted`.
+  TREADLE_DEVICE int choose_digit(int histogram, int& wanted) const {
+    constexpr int kOwn = kBuckets / kWarpThreads;
+    const int lowest = kBuckets - kOwn * (ptx::lane_index() + 1);
+    Vec<int, kOwn> counts;
+#pragma unroll
+    for (int i = 0; i < kOwn; i += 4)
+      insert(counts, i, ptx::load_shared<Vec<int, 4>>(histograms_.address_of(histogram + lowest + i)));
+    int own = 0;
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) own += counts[i];
+    int higher = sum_through_lane(own) - own, digit = kBuckets, passed = 0;
+#pragma unroll
+    for (int i = kOwn - 1; i >= 0; --i) {
+      if (higher < wanted) {
+        digit = lowest + i;
+        passed = higher;
+      }
+      higher += counts[i];
+    }
+    wanted -= ptx::redux_max(passed);
+    return ptx::redux_min(digit);
+  }
+
+  TREADLE_DEVICE void collect(Threshold threshold) {
     Tally total{};
-    for (int start = 0, round = 0; start < columns_; start += Config::kWarps * kWarpColumns, ++round) {
-      const int first = start + warp * kWarpColumns + lane;
-      const auto values = make_vec<kInFlight>([&](int i) { return value_at(first + i * kWarpThreads); });
-      uint32_t above[kInFlight], tied[kInFlight];
+    for (int start = 0; start < count_; start += kInFlight * kThreads) {
+      const int first = start + first_candidate();
+      const auto ranks = candidates(first);
       Tally own{};
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        above[i] = ptx::ballot(rank_of_value(values[i]) > threshold.rank);
-        tied[i] = ptx::ballot(rank_of_value(values[i]) == threshold.rank);
-        own = {own.above + ptx::popc(above[i]), own.tied + ptx::popc(tied[i])};
-      }
-      Tally before = share_tallies(own, round, total);
+      for (int i = 0; i < kInFlight; ++i)
+        own = {own.above + (ranks[i] > threshold.rank), own.tied + (ranks[i] == threshold.rank)};
+      Tally before = share_tallies({ptx::redux_add(own.above), ptx::redux_add(own.tied)}, total);
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        const int ties = before.tied + ptx::popc(tied[i] & earlier_lanes);
-        const int place = before.above + ptx::popc(above[i] & earlier_lanes) + min(ties, threshold.ties);
-        if (above[i] >> lane & 1 || (tied[i] >> lane & 1 && ties < threshold.ties))
-          store(place, first + i * kWarpThreads, values[i]);
-        before = {before.above + ptx::popc(above[i]), before.tied + ptx::popc(tied[i])};
+        const int index = first + i * kWarpThreads;
+        row_.keep(threshold, ranks[i], is_filtered_ && index < count_ ? columns_.load(index) : index, before);
       }
     }
-    for (int place = total.above + threshold.ties + ptx::thread_index(); place < p_.k; place += kThreads)
-      store(place, -1, -float_infinity());
+    row_.pad(total.above + threshold.ties + ptx::thread_index(), kThreads);
   }
 
   /// Returns the tally of all columns before this warp's. Rounds use two tables in turn, and so need one barrier.
-  TREADLE_DEVICE Tally share_tallies(Tally own, int round, Tally& total) const {
+  TREADLE_DEVICE Tally share_tallies(Tally own, Tally& total) {
     const int warp = warp_index();
     const int lane = ptx::lane_index();
-    const int table = round % 2 * Config::kWarps;
-    if (lane == 0) tallies_.store(table + warp, own);
+    table_ ^= Config::kWarps;
+    if (lane == 0) tallies_.store(table_ + warp, own);
     ptx::sync_block();
-    const Tally other = lane < Config::kWarps ? tallies_.load(table + lane) : Tally{};
+    const Tally other = lane < Config::kWarps ? tallies_.load(table_ + lane) : Tally{};
     const Tally before{total.above + ptx::redux_add(lane < warp ? other.above : 0),
                        total.tied + ptx::redux_add(lane < warp ? other.tied : 0)};
     total = {total.above + ptx::redux_add(other.above), total.tied + ptx::redux_add(other.tied)};
     return before;
   }
 
-  TREADLE_DEVICE void store(int place, int column, float value) const {
-    ptx::store_global(p_.chosen_indices + row_ * p_.k + place, column);
-    if (p_.chosen_values) ptx::store_global(p_.chosen_values + row_ * p_.k + place, value);
-  }
-
   const Params& p_;
-  int64_t row_;
-  int columns_;
+  TopKRow<typename Config::Value> row_;
+  bool is_filtered_ = true;  // The candidates are in shared memory. Otherwise they are the whole row.
+  int count_ = 0;
+  int table_ = 0;
   SharedAllocator shared_;
-  SharedArray<int, kBuckets> histogram_ = shared_.take<SharedArray<int, kBuckets>>();
-  SharedArray<Tally, 2 * Config::kWarps> tallies_ = shared_.take<SharedArray<Tally, 2 * Config::kWarps>>();
-  SharedArray<Threshold, 1> decision_ = shared_.take<SharedArray<Threshold, 1>>();
+  SharedArray<int, Params::kHistogramBytes / 4> histograms_ = shared_.take<decltype(histograms_)>();
+  SharedArray<Tally, 2 * Config::kWarps> tallies_ = shared_.take<decltype(tallies_)>();
+  SharedArray<uint32_t, 0> ranks_ = shared_.take<decltype(ranks_)>();  // These two have `room` entries.
+  SharedArray<int, 0> columns_{ranks_.address_of(p_.room)};
 };
 
 }  // namespace treadle::kernels

@@ -5,6 +5,8 @@ import pytest
 import sparse_references as ref
 from sparse_batches import BF16, F32
 
+SLOW_SIZES = [(3000, 100, BF16), (1000, 40, F32), (2048, 1, BF16), (30001, 100, F32), (40000, 35000, F32)]
+
 
 @pytest.mark.parametrize(
     "columns, k, dtype",
@@ -14,7 +16,7 @@ from sparse_batches import BF16, F32
         (0, 2, F32),
         (7, 0, F32),
         (9000, 2048, F32),
-        pytest.param(3000, 100, BF16, marks=pytest.mark.slow),
+        *(pytest.param(*sizes, marks=pytest.mark.slow) for sizes in SLOW_SIZES),
     ],
 )
 def test_the_largest_are_chosen_and_the_first_among_equals(device, rng, columns, k, dtype):
@@ -33,6 +35,17 @@ def test_the_largest_are_chosen_and_the_first_among_equals(device, rng, columns,
     np.testing.assert_array_equal(indices, expected)
     padded = np.concatenate([values.astype(float), np.full((2, 4, 1), -np.inf)], 2)
     np.testing.assert_array_equal(chosen.astype(float), np.take_along_axis(padded, expected, 2))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [2, 200])
+def test_long_rows_that_mislead_a_sample(device, rng, rows):
+    values = rng.standard_normal((rows, 1 << 15)).astype(F32)
+    is_early = np.arange(values.shape[1]) % 32 < 16
+    values[0] += 9 * is_early
+    values[1] -= 9 * is_early
+    g = device.graph()
+    np.testing.assert_array_equal(g.run(g.top_k(g.input(values), 999)[0]), np.sort(np.argsort(-values)[:, :999]))
 
 
 def test_rows_may_be_strided_and_indices_wide(device, rng):

@@ -14,8 +14,10 @@ namespace treadle::cpu {
 namespace {
 
 /// Leaves in `columns` those of the k largest values, in order.
-void choose(const std::vector<float>& values, int64_t k, std::vector<int32_t>& columns) {
-  const auto rank = [&](int32_t column) { return kernels::rank_of_value(values[column]); };
+void choose(const std::vector<float>& values, int64_t k, kernels::ForcedColumns forced, std::vector<int32_t>& columns) {
+  const auto rank = [&](int32_t column) {
+    return forced.rank_of(column, static_cast<int>(values.size()), kernels::rank_of_value(values[column]));
+  };
   columns.clear();
   for (int32_t column = 0; column < std::ssize(values); ++column) {
     if (rank(column) != kernels::kMaskedRank) columns.push_back(column);
@@ -37,7 +39,7 @@ void run_rows(const TopK& anchor, const Addresses& addresses, int64_t begin, int
     values.resize(std::clamp<int64_t>(count, 0, anchor.columns()));
     read_widened(given.dtype, addresses[given.address()], row * given.strides[0], given.strides[1], std::ssize(values),
                  values.data());
-    choose(values, k, columns);
+    choose(values, k, anchor.forced, columns);
     columns.resize(k, -1);
     std::ranges::copy(columns, reinterpret_cast<int32_t*>(addresses[anchor.chosen_indices.address()]) + row * k);
     if (!anchor.chosen_values) continue;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "graph/step.h"
+#include "kernels/sparse/rank.h"
 #include "support/format.h"
 
 namespace treadle {
@@ -11,6 +12,7 @@ namespace treadle {
 struct TopK : Anchor {
   View values;                 ///< [rows, columns].
   std::optional<View> counts;  ///< int32 [rows]: the columns of each row that take part.
+  kernels::ForcedColumns forced{};
 
   // Packed, [rows, k].
   View chosen_indices;                ///< int32.

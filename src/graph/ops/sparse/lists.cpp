@@ -45,7 +45,7 @@ void infer_chosen(Inference& op, Dims dims, DataType value_type) {
   op.default_type("VALUES", value_type);
 }
 
-Chosen top_k(Value values, int64_t k, Value counts, bool wants_values) {
+Chosen top_k(Value values, int64_t k, Value counts, bool wants_values, kernels::ForcedColumns forced) {
   Builder& builder = *values.builder;
   Dims dims = values.dims();
   const int64_t columns = std::exchange(dims.back(), 1);
@@ -53,6 +53,7 @@ Chosen top_k(Value values, int64_t k, Value counts, bool wants_values) {
   const auto anchor = std::make_shared<TopK>();
   anchor->values = builder.stored(reshape(values, {rows, columns}));
   if (counts) anchor->counts = builder.stored(reshape(broadcast(cast(counts, Dtype::kInt32), dims), {rows}));
+  anchor->forced = forced;
   dims.back() = k;
   const auto as_matrix = [&](View view) {
     view.dims = {rows, k};

@@ -35,6 +35,6 @@ struct Chosen {
 void infer_chosen(Inference& op, Dims dims, DataType value_type);
 
 /// As the op top_k. `counts` may be absent.
-Chosen top_k(Value values, int64_t k, Value counts, bool wants_values = false);
+Chosen top_k(Value values, int64_t k, Value counts, bool wants_values = false, kernels::ForcedColumns forced = {});
 
 }  // namespace treadle::sparse

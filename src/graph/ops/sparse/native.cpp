@@ -125,22 +125,20 @@ class Layer : public Sizes {
     const Value counts = builder_.load(builder_.stored(compression.count_within(positions + 1)));
     const Value reached =
         builder_.load(builder_.stored(select(batch.queries.is_used(builder_), blocks_reached(positions), 0)));
+    const kernels::ForcedColumns forced{static_cast<int>(bounded(op_, "initial_blocks", 1, 0)),
+                                        static_cast<int>(bounded(op_, "local_blocks", 2, 0))};
+    // Then a block has one compressed key, and only a query's own block, which is forced, may lack a score.
+    std::optional<int64_t> blocks;
+    if (stride == block_size && span == block_size && forced.last > 0)
+      blocks = ceil_div(batch.keys.lengths.capacity, block_size);
     const auto choose = [&](const Pass& pass) {
-      const Value scores =
-          pass.scores(compressed.keys, sources_[kCompressed][0], Weighting::kSoftmax, builder_.load(stats), counts);
-      return best_blocks(compression.to_blocks(scores, block_size), pass.part_of(reached));
+      const Value scores = pass.scores(compressed.keys, sources_[kCompressed][0], Weighting::kSoftmax,
+                                       builder_.load(stats), counts, blocks);
+      const Value importance = blocks ? scores : compression.to_blocks(scores, block_size);
+      return top_k(builder_.load(builder_.stored(importance, row_major_strides(importance.dims()))), block_count,
+                   pass.part_of(reached), false, forced);
     };
     return choose_in_passes(op_, compressed, choose).indices;
-  }
-
-  Chosen best_blocks(Value importance, Value reached) const {
-    const Value block = builder_.coordinate(importance.dims(), kFeatureAxis);
-    const Value is_forced = block < number(bounded(op_, "initial_blocks", 1, 0)) ||
-                            block >= reached - number(bounded(op_, "local_blocks", 2, 0));
-    // Among forced blocks the nearest rank highest, in case there is no room for all. No importance comes near this.
-    constexpr double kForced = 0x1p64;
-    const Value ranked = select(is_forced, (cast(block, Dtype::kFloat32) + 1) * kForced, importance);
-    return top_k(builder_.load(builder_.stored(ranked, row_major_strides(ranked.dims()))), block_count, reached);
   }
 
   const Batch batch;

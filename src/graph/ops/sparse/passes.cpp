@@ -35,19 +35,20 @@ Value Pass::part_of(Value value) const {
   return extent == 1 || extent == queries_.tokens ? value : slice(value, kTokenAxis, first_, queries_.tokens);
 }
 
-Value Pass::scores(const Sequences& keys, Value k, Weighting weighting, Value row_terms, Value counts) const {
+Value Pass::scores(const Sequences& keys, Value k, Weighting weighting, Value row_terms, Value counts,
+                   std::optional<int64_t> open_columns) const {
   Builder& builder = op_.builder();
   const Batch batch{queries_, keys};
   const auto anchor = std::make_shared<ListedScores>();
   describe_attention(op_, anchor->attention, batch, part_of(op_.raw("Q")), k, k);
   anchor->lists = lists_of(batch, anchor->attention.k.heads(), {}, part_of(counts));
   anchor->weighting = weighting;
-  anchor->fills_rows = weighting == Weighting::kSoftmax;
+  anchor->fills_rows = !open_columns;
   anchor->row_terms = queries_.of(part_of(row_terms));
-  Dims dims = list_dims(op_, anchor->lists.entries);
+  Dims dims = list_dims(op_, open_columns.value_or(anchor->lists.entries));
   dims[kTokenAxis] = queries_.tokens;
   const View scores = temporary(builder, Dtype::kFloat32, dims);
-  anchor->scores = queries_.of(scores);
+  anchor->scores = queries_.of(scores.slice(kFeatureAxis, 0, anchor->lists.entries));
   builder.run(anchor);
   return builder.load(scores);
 }

@@ -16,8 +16,9 @@ class Pass {
   Value part_of(Value value) const;
 
   /// For every key, as ListedScores. A pass does not know its queries' positions, so `counts` is the only mask.
-  /// Past those, the indexer's scores may be left unwritten.
-  Value scores(const Sequences& keys, Value k, Weighting weighting, Value row_terms, Value counts) const;
+  /// With `open_columns`, rows have that many, which is at least the keys, and may be unwritten past their counts.
+  Value scores(const Sequences& keys, Value k, Weighting weighting, Value row_terms, Value counts,
+               std::optional<int64_t> open_columns) const;
 
  private:
   Lowering& op_;

@@ -76,8 +76,9 @@ void decompose_choice(Lowering& op) {
   counts = builder.load(builder.stored(counts));
   const Value weights = builder.load(builder.stored(cast(op.raw("WEIGHTS"), Dtype::kFloat32)));
   const Chosen chosen = choose_in_passes(op, batch, [&](const Pass& pass) {
-    return top_k(pass.scores(batch.keys, op.raw("K"), Weighting::kIndexer, weights, counts), op.get<int64_t>("k"),
-                 pass.part_of(counts), op.has("VALUES"));
+    const Value scores =
+        pass.scores(batch.keys, op.raw("K"), Weighting::kIndexer, weights, counts, batch.keys.lengths.capacity);
+    return top_k(scores, op.get<int64_t>("k"), pass.part_of(counts), op.has("VALUES"));
   });
   op.out("INDICES", chosen.indices);
   op.out("VALUES", chosen.values);
