@@ -39,10 +39,16 @@ class KeyList {
     return {int(first), min(int(first) + lists_.block.value, limit_)};
   }
 
-  TREADLE_DEVICE int key_at(int slot) const {
+  /// Of `count` slots that belong to one entry.
+  TREADLE_DEVICE Range keys_from(int slot, int count) const {
     const Range keys = keys_of(lists_.block.quotient(slot));
     const int key = keys.begin + lists_.block.remainder(slot);
-    return key < keys.end ? key : kAbsent;
+    return {key, min(key + count, keys.end)};
+  }
+
+  TREADLE_DEVICE int key_at(int slot) const {
+    const Range keys = keys_from(slot, 1);
+    return keys.size() > 0 ? keys.begin : kAbsent;
   }
 
  private:
@@ -58,6 +64,8 @@ TREADLE_DEVICE int64_t row_or_absent(const KeyTokens& tensor, int batch, int hea
 /// Takes the digits of this block's index, the fastest first.
 class BlockDigits {
  public:
+  TREADLE_DEVICE explicit BlockDigits(int index = ptx::block_index()) : rest_(index) {}
+
   TREADLE_DEVICE int take(int base) {
     const int digit = rest_ % base;
     rest_ /= base;
@@ -66,7 +74,7 @@ class BlockDigits {
   TREADLE_DEVICE int rest() const { return rest_; }
 
  private:
-  int rest_ = ptx::block_index();
+  int rest_;
 };
 
 /// Consecutive queries of one sequence, for one head of K. The host's query_runs counts them.

@@ -71,12 +71,14 @@ class Problem:
 
 
 LATENT = {"key_heads": 1, "features": 576, "value_features": 512, "shares_values": True, "block_size": 1}
+TILES = {"block_size": 64, "entries": 4, "is_causal": True}
 CASES = {
     "blocks": Case(((7, 40), (0, 3), (3, 0), (9, 170)), "packed", is_causal=True, has_sinks=True),
     "many_sequences": Case(
         ((0, 5), (1, 20), (0, 0), (2, 9)) * 9 + ((6, 40),), "packed", is_causal=True, has_sinks=True
     ),
     "latent": Case(((3, 200),), heads=70, entries=150, spread=20, **LATENT),
+    "tiles": Case(((19, 200), (0, 3), (3, 0), (9, 70)), "packed", heads=12, has_sinks=True, **TILES),
     "padded": Case(((4, 99), (4, 20)), "padded", block_size=7, entries=20, is_causal=True, scale=-0.2),
 }
 SLOW_CASES = {
@@ -88,17 +90,18 @@ SLOW_CASES = {
     "shared_512": Case(heads=16, entries=100, **LATENT | {"features": 512}),
     "fp32": Case(dtype=F32, features=130, value_features=70, heads=66, key_heads=1),
     "long_lists": Case(((2, 2300),), heads=16, key_heads=1, entries=2048, block_size=1),
+    "tiles_unequal": Case(features=192, value_features=128, heads=2, **TILES | {"block_size": 128}),
+    "tiles_runs": Case(((150, 700),), features=128, value_features=128, heads=40, scale=-0.1, **TILES),
+    "tiles_odd": Case(((40, 2100),), features=44, value_features=136, spread=10, **TILES | {"entries": 32}),
     "many": Case(((150, 150),) * 2, heads=16, key_heads=1, entries=4, is_causal=True),
 }
 
 
-def cases(**more):
-    """All but the first of `more` are slow."""
-    first, *others = more.items()
-    slow = [pytest.param(case, id=name, marks=pytest.mark.slow) for name, case in (*SLOW_CASES.items(), *others)]
-    return pytest.mark.parametrize(
-        "case", [*(pytest.param(case, id=name) for name, case in (*CASES.items(), first)), *slow]
-    )
+def cases(quick=(), **more):
+    """Those of `more` are slow, unless `quick` names them."""
+    marks = {name: () if name in (*CASES, *quick) else pytest.mark.slow for name in (*CASES, *SLOW_CASES, *more)}
+    every = CASES | SLOW_CASES | more
+    return pytest.mark.parametrize("case", [pytest.param(every[name], id=name, marks=marks[name]) for name in every])
 
 
 def plans(g, outputs, case, is_thorough):
@@ -111,6 +114,7 @@ def plans(g, outputs, case, is_thorough):
 
 
 @cases(
+    quick=["paged"],
     paged=Case(((2, 99), (2, 31)), "paged", block_size=1, entries=140, is_causal=True),
     separate_512=Case(features=576, value_features=512),
     narrow_values=Case(features=576, value_features=8),
@@ -125,12 +129,7 @@ def test_forward(device, rng, slow, case):
         assert_close(results[1], problem.of_queries("stats"), F32, plan)
 
 
-TILES = {"block_size": 64, "entries": 4, "is_causal": True}
-
-
 @cases(
-    tiles=Case(((19, 200), (0, 3), (9, 70)), "packed", heads=12, **TILES),
-    tiles_unequal=Case(features=192, value_features=128, heads=2, **TILES | {"block_size": 128}),
     tiles_long=Case(((1060, 64),), heads=1, key_heads=1, **TILES | {"is_causal": False}),
     tiles_many_heads=Case(((3, 200), (3, 10)), "padded", heads=130, key_heads=1, **TILES),
 )

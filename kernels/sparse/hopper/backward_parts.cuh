@@ -34,7 +34,8 @@ TREADLE_DEVICE void load_head_tile(const BackwardLaunch& p, Storage& shared, con
 }
 
 /// Of the thread's two rows.
-TREADLE_DEVICE void load_row_terms(float (&terms)[2], const Tokens& tensor, const HeadTile& tile) {
+template <class Rows>
+TREADLE_DEVICE void load_row_terms(float (&terms)[2], const Tokens& tensor, const Rows& tile) {
 #pragma unroll
   for (int half = 0; half < 2; ++half)
     terms[half] = load_or_zero(tensor, tile.offset_in(tensor, BlockScores::row(2 * half)));

@@ -2,7 +2,6 @@
 // leader computes the probabilities and the first half of O, and a follower the second half.
 #pragma once
 
-#include "attention/hopper/softmax.cuh"
 #include "attention/hopper/store.cuh"
 #include "sparse/hopper/forward_storage.cuh"
 
@@ -39,11 +38,6 @@ struct OutputPart {
   TREADLE_DEVICE void add(Probabilities& probabilities, const Ring& ring, int stage, bool is_first) {
     wgmma::accumulate(sums, probabilities, wgmma::transposed(own_values(ring, stage)), !is_first);
     wgmma::wait<0>(sums, probabilities);
-  }
-
-  TREADLE_DEVICE void scale(RowFactors factors) {
-#pragma unroll
-    for (int i = 0; i < sums.kRegisters; ++i) sums[i] *= factors.of_half[sums.row_half(i)];
   }
 
   /// Each address is a row's plus a constant. PairStore's would be worked out ahead of the loops, and spilled.
@@ -102,16 +96,13 @@ class Leader {
         const KeyMask<kKeys> mask(shared_.ring.numbers(stage));
         wgmma::wait<0>(scores);
         if (is_last) shared_.q_pipe.release(0);
-        if (scalars_.score_scale < 0) {
-#pragma unroll
-          for (int i = 0; i < scores.kRegisters; ++i) scores[i] = -scores[i];
-        }
+        apply_sign(scores, scalars_);
         mask.apply(scores, -float_infinity());
         Config::Keys::mask_rows(p_, tile, tile.top_key - block * kKeys, scores);
 
         RegisterOperand<typename Config::Element, kKeys> probabilities;
         SumsAndDecay rescaled{part_.sums};
-        softmax_.add(scores, exponent(), block == 0, p_.tracks_maxima, probabilities, rescaled,
+        softmax_.add(scores, exponent_of(scalars_), block == 0, p_.tracks_maxima, probabilities, rescaled,
                      [](int, const hopper::Patch& powers) { return powers; });
         if constexpr (kHasFollower) shared_.partner.send({{rescaled.decay[0], rescaled.decay[2]}}, &probabilities);
         part_.add(probabilities, shared_.ring, stage, block == 0);
@@ -133,30 +124,21 @@ class Leader {
     TREADLE_DEVICE float& operator[](int i) { return i < Sums::kRegisters ? sums[i] : decay[i - Sums::kRegisters]; }
   };
 
-  /// A scale of zero becomes one that is too small to matter, so that -inf stays -inf.
-  TREADLE_DEVICE hopper::ScaledExponent exponent() const {
-    return {ptx::max_nan(ptx::abs(scalars_.score_scale) * kLog2E, 0x1p-120F)};
-  }
-
   TREADLE_DEVICE void finish(const QueryTile& tile, int stage) {
-    RowSoftmax total = softmax_.total(exponent().to_log2);  // Of one of the thread's rows.
-    const bool is_odd = ptx::lane_index() % 2;
-    const int index = Sums::row(0) + is_odd * 8;
+    const RowSoftmax total = softmax_.total(exponent_of(scalars_).to_log2);
+    const int index = totalled_row();
     const Row row = row_in(p_, tile, index);
     const bool exists = row.query < tile.visible.queries;
-    const bool reports = exists && ptx::lane_index() % kLanesPerRow < 2;
     float own = 1;
     if (is_piece<Config>(tile)) {
       auto* pieces = reinterpret_cast<RowSoftmax*>(p_.split.softmax);
-      if (reports) ptx::store_global(pieces + tile.slot * kFragmentRows + index, total);
+      if (exists && reports_total()) ptx::store_global(pieces + tile.slot * kFragmentRows + index, total);
     } else if (exists) {
-      own = complete(p_, row.head, total) * scalars_.kept_scale * scalars_.output_scale;
-      if (reports) store_statistics(p_, row, total);
+      own = finish_row(p_, row, total, scalars_);
     }
-    const float other = ptx::shuffle_xor(own, 1);
-    const RowFactors factors{{is_odd ? other : own, is_odd ? own : other}};
+    const RowFactors factors = both_rows(own);
     if constexpr (kHasFollower) shared_.partner.send(factors);
-    part_.scale(factors);
+    scale_rows(part_.sums, factors);
     part_.store(p_, tile, shared_.ring, stage);
   }
 
@@ -175,10 +157,10 @@ TREADLE_DEVICE void follow(const GatherLaunch& p, ForwardStorage<Config>& shared
       const int stage = shared.ring.wait();
       RegisterOperand<typename Config::Element, Config::kKeys> probabilities;
       const RowFactors decay = shared.partner.receive(&probabilities);
-      if (ptx::vote_any(decay.of_half[0] != 1 || decay.of_half[1] != 1)) part.scale(decay);
+      if (ptx::vote_any(decay.of_half[0] != 1 || decay.of_half[1] != 1)) scale_rows(part.sums, decay);
       part.add(probabilities, shared.ring, stage, block == 0);
       if (block + 1 == tile.blocks) {
-        part.scale(shared.partner.receive());
+        scale_rows(part.sums, shared.partner.receive());
         part.store(p, tile, shared.ring, stage);
       }
       shared.ring.release(stage);

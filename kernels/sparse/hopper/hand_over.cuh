@@ -2,13 +2,9 @@
 #pragma once
 
 #include "sparse/hopper/gather.cuh"
+#include "sparse/hopper/row_totals.cuh"
 
 namespace treadle::kernels::attention::listed {
-
-/// For a thread's two rows.
-struct alignas(8) RowFactors {
-  float of_half[2];
-};
 
 /// Carries registers from each thread of one warpgroup to the same thread of another.
 template <class T, int kKeys>

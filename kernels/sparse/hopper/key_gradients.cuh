@@ -132,37 +132,27 @@ class HopperKeyGradients {
   static TREADLE_DEVICE constexpr int column_of(int i) { return i / 4 * 2 + i % 2; }
 
   TREADLE_DEVICE void compute_value_gradient(float scale) {
-    Accumulator<Config::kValueFeatures> sums{};
-    for (int left = listed_; left > 0; left -= step_queries()) {
-      const int stage = ring_.wait();
-      BlockScores scores{};
-      wgmma::multiply(scores, keys_, ring_.keys(stage));
+    const auto of_keys = [&](int stage) { return ring_.keys(stage); };
+    const auto of_values = [&](int stage) { return ring_.values(stage); };
+    accumulate<Config::kValueFeatures>(p_.value_sums, keys_, of_keys, of_values, [&](BlockScores& scores, int stage) {
       const auto stats = load_columns(stats_[stage]);
       const auto sights = load_columns(ring_.numbers(stage));
-      wgmma::wait<0>(scores);
 #pragma unroll
       for (int i = 0; i < scores.kRegisters; ++i) {
         const Sight sight{sights[column_of(i)]};
         const float probability = sight.times() * probability_of(scores[i], scale, stats[column_of(i)]);
         scores[i] = sight.sees(scores.row(i)) ? probability : 0.0F;
       }
-      Probabilities probabilities = to_operand<T>(scores);
+      const Probabilities probabilities = to_operand<T>(scores);
       partner_.send({}, &probabilities);
-      wgmma::accumulate(sums, probabilities, wgmma::transposed(ring_.values(stage)));
-      wgmma::wait<0>(sums, probabilities);
-      ring_.release(stage);
-    }
-    add_to(p_.value_sums, sums);
+    });
   }
 
   TREADLE_DEVICE void compute_key_gradient(float scale) {
-    Accumulator<Config::kFeatures> sums{};
-    for (int left = listed_; left > 0; left -= step_queries()) {
-      const int stage = ring_.wait();
-      BlockScores gradients{};
-      wgmma::multiply(gradients, values_, ring_.values(stage));
+    const auto of_keys = [&](int stage) { return ring_.keys(stage); };
+    const auto of_values = [&](int stage) { return ring_.values(stage); };
+    accumulate<Config::kFeatures>(p_.key_sums, values_, of_values, of_keys, [&](BlockScores& gradients, int stage) {
       const auto deltas = load_columns(deltas_[stage]);
-      wgmma::wait<0>(gradients);
       Probabilities probabilities;
       partner_.receive(&probabilities);
 #pragma unroll
@@ -170,12 +160,35 @@ class HopperKeyGradients {
         const float probability = element_of(probabilities, i);  // A value that no query sees may be NaN.
         gradients[i] = probability == 0 ? 0.0F : probability * ((gradients[i] - deltas[column_of(i)]) * scale);
       }
-      auto of_products = to_operand<T>(gradients);
-      wgmma::accumulate(sums, of_products, wgmma::transposed(ring_.keys(stage)));
-      wgmma::wait<0>(sums, of_products);
+    });
+  }
+
+  /// Sums weigh(tile * first(stage)^T) * second(stage). A step's weights are found during the last one's second
+  /// product.
+  template <int kColumns, class Tile, class First, class Second, class Weigh>
+  TREADLE_DEVICE void accumulate(const KeyTokens& tensor, Tile tile, First first, Second second, Weigh weigh) {
+    Accumulator<kColumns> sums{};
+    BlockScores products{};
+    int stage = ring_.wait();
+    wgmma::multiply(products, tile, first(stage));
+    wgmma::wait<0>(products);
+    weigh(products, stage);
+    Probabilities weights = to_operand<T>(products);
+    for (int left = listed_ - step_queries(); left > 0; left -= step_queries()) {
+      const int next = ring_.wait();
+      wgmma::multiply(products, tile, first(next));
+      wgmma::accumulate(sums, weights, wgmma::transposed(second(stage)));
+      wgmma::wait<1>(products);
+      weigh(products, next);
+      wgmma::wait<0>(sums, weights, products);
       ring_.release(stage);
+      weights = to_operand<T>(products);
+      stage = next;
     }
-    add_to(p_.key_sums, sums);
+    wgmma::accumulate(sums, weights, wgmma::transposed(second(stage)));
+    wgmma::wait<0>(sums, weights);
+    ring_.release(stage);
+    add_to(tensor, sums);
   }
 
   template <class Sums>

@@ -16,6 +16,15 @@ struct GatherLaunch : hopper::ForwardLaunch {
 /// A thread of the first consumer hands the second its probabilities and a factor for each of its rows.
 TREADLE_HOST_DEVICE constexpr int hand_over_bytes(int keys) { return 128 * (keys + 8); }
 
+/// The longest list, in tiles of 64 keys, that tile_union.cuh takes: one for each lane.
+inline constexpr int kMostUnitedTiles = 32;
+
+template <class Problem>
+struct UnionLaunch : Problem {
+  hopper::ClippedMap key_map, value_map;
+  int runs, run_queries;
+};
+
 struct ScoresLaunch : ListScores {
   int run_slots;  ///< Of one block.
   bool fills_rows;

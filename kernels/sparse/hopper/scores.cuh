@@ -6,6 +6,7 @@
 #pragma once
 
 #include "sparse/hopper/gather.cuh"
+#include "sparse/hopper/row_totals.cuh"
 
 namespace treadle::kernels::attention::listed {
 
@@ -21,7 +22,7 @@ class HopperScores {
     ptx::wait_for_prior_grid();
     HopperScores block(params.fixed);
     if (block.first_query_ < length_of(params.fixed.queries, block.batch_))
-      block.compute(evaluate_scalars(params.scalars).score_scale);
+      block.compute(evaluate_scalars(params.scalars));
   }
 
  private:
@@ -58,7 +59,8 @@ class HopperScores {
     return exists ? row_of(tensor, batch_, head_ + head, query) : kAbsent;
   }
 
-  TREADLE_DEVICE void compute(float scale) {
+  TREADLE_DEVICE void compute(const Scalars& scalars) {
+    const float scale = scalars.score_scale;
     static_assert(kBlockQueries <= kWarpThreads);
     const int last = min(first_slot_ + p_.run_slots, p_.lists.entries);
     const int used = min(ptx::redux_max(list_of(first_query_ + ptx::lane_index() % kBlockQueries).slots()), last);
@@ -81,8 +83,8 @@ class HopperScores {
     };
 #pragma unroll
     for (int stage = 0; stage < kStages - 1; ++stage) load(first_slot_ + stage * kKeys, stage);
-    const Terms terms = load_terms(scale);
     find_results();
+    const Terms terms = load_terms(scale);
 
     int first = first_slot_;
     for (int stage = 0; first < used; first += kKeys, stage = (stage + 1) % kStages) {
@@ -99,6 +101,7 @@ class HopperScores {
       const bool has_key[] = {numbers_[stage].load(Products::row(0)) != kAbsent,
                               numbers_[stage].load(Products::row(2)) != kAbsent};
       wgmma::wait<0>(products);
+      if constexpr (!kIsSoftmax) apply_sign(products, scalars);
 #pragma unroll
       for (int half = 0; half < 2; ++half)
         store(first + Products::row(2 * half), sum_heads(products, half, terms, scale), has_key[half]);
@@ -110,12 +113,15 @@ class HopperScores {
 
   /// With the constants of weighted_product folded in. A column that is absent adds nothing.
   TREADLE_DEVICE Terms load_terms(float scale) const {
-    return make_vec<Terms::kCount>([&](int i) {
-      const int64_t at = offset_in(p_.row_terms, Products::column(i / 2 * 4 + i % 2));
+    const auto terms = terms_[warpgroup_];
+    if (const int column = thread_in_warpgroup(); column < kColumns) {
+      const int64_t at = offset_in(p_.row_terms, column);
       const float term = load_or_zero(p_.row_terms, at);
-      if constexpr (kIsSoftmax) return at == kAbsent || term == -float_infinity() ? -float_infinity() : -term * kLog2E;
-      return term;
-    });
+      const bool is_empty = at == kAbsent || term == -float_infinity();
+      terms.store(column, !kIsSoftmax ? term * ptx::abs(scale) : is_empty ? -float_infinity() : -term * kLog2E);
+    }
+    ptx::sync_block();
+    return make_vec<Terms::kCount>([&](int i) { return terms.load(Products::column(i / 2 * 4 + i % 2)); });
   }
 
   TREADLE_DEVICE void find_results() {
@@ -141,7 +147,7 @@ class HopperScores {
         if constexpr (kIsSoftmax)
           chains[i % 2] += ptx::exp2_approx(ptx::fma(product, scale * kLog2E, terms[i]));
         else
-          chains[i % 2] += weighted_product<Config::kWeighting>(product * scale, terms[i]);
+          chains[i % 2] += weighted_product<Config::kWeighting>(product, terms[i]);
       }
       const float total = reduce_lanes<kLanesPerRow>(chains[0] + chains[1], [](float a, float b) { return a + b; });
       if (query % kLanesPerRow == ptx::lane_index() % kLanesPerRow) own[query / kLanesPerRow] = total;
@@ -166,6 +172,7 @@ class HopperScores {
   QueryTiles q_ = shared_.take<QueryTiles>();
   KeyTiles k_ = shared_.take<KeyTiles>();
   Numbers numbers_ = shared_.take<Numbers>();
+  Staged<SharedArray<float, kColumns>, Config::kWarpgroups> terms_ = shared_.take<decltype(terms_)>();
 };
 
 }  // namespace treadle::kernels::attention::listed

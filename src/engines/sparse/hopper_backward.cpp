@@ -1,7 +1,7 @@
 // Plans the gradients over lists of keys on Hopper: by queries, or for lists of whole tiles by keys.
 #include <algorithm>
 
-#include "engines/sparse/hopper.h"
+#include "engines/sparse/tile_union.h"
 
 namespace treadle {
 namespace attention::listed {
@@ -32,12 +32,16 @@ class BackwardPlan {
     return std::clamp((room - fixed_bytes) / stage_bytes, 1, most);
   }
 
-  void fill_launch(Binder& binder, gpu::BackwardLaunch& params) const {
-    const Attention& attention = anchor_.attention;
+  void fill_problem(Binder& binder, gpu::ListBackward& params) const {
     fill(binder, params, anchor_);
-    Operands::require_vectors(binder, params, attention);
+    Operands::require_vectors(binder, params, anchor_.attention);
     if (anchor_.d_o) binder.fill(params.d_o, *anchor_.d_o, kVectorBytes);
     binder.fill(params.d_q, anchor_.d_q, store_for(anchor_.d_q).alignment);
+  }
+
+  void fill_launch(Binder& binder, gpu::BackwardLaunch& params) const {
+    const Attention& attention = anchor_.attention;
+    fill_problem(binder, params);
     binder.fill(params.key_sums, key_sums_, attention.heads(), kVectorBytes);
     if (value_sums_) binder.fill(params.value_sums, *value_sums_, attention.heads(), kVectorBytes);
   }
@@ -203,7 +207,7 @@ class ByKeys : BackwardPlan {
                   .threads = 3 * kWarpgroupThreads,
                   .shared_bytes = key_shared_bytes(),
                   .starts_early = true}),
-         query_gradient_call(binder)});
+         TileUnion::suits(attention, anchor_.lists) ? united_query_gradient_call() : query_gradient_call(binder)});
   }
 
  private:
@@ -233,6 +237,17 @@ class ByKeys : BackwardPlan {
     const int query_bytes = Operands::tile_bytes(packing_.heads, operands_.features + operands_.value_features);
     const auto share = static_cast<int64_t>(gathered_keys() / kKeys / target_.sm_count);
     return round_up(std::max(std::min(target_.l2_bytes / 2 / query_bytes, share / 2), kShortest), 32);
+  }
+
+  KernelCall united_query_gradient_call() const {
+    const TileUnion frame(TileUnion::Task::kQueryGradient, anchor_.attention, anchor_.lists, operands_, target_);
+    gpu::UnionLaunch<gpu::ListBackward> params{};
+    Binder binder(params);
+    fill_problem(binder, params);
+    frame.fill(binder, params);
+    return call_of("hopper_united_query_gradient", "hopper/union_query_gradient.cuh", "UnionQueryGradient",
+                   frame.config().type("QueryStore", "hopper::" + store_for(anchor_.d_q).policy), anchor_.attention,
+                   binder, frame.launch());
   }
 
   KernelCall query_gradient_call(const Binder& binder) const {

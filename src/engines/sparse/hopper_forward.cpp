@@ -3,7 +3,7 @@
 #include <cmath>
 #include <limits>
 
-#include "engines/sparse/hopper.h"
+#include "engines/sparse/tile_union.h"
 
 namespace treadle {
 namespace attention::listed {
@@ -171,6 +171,43 @@ class ForwardPlan {
   std::optional<Split> split_;
 };
 
+class UnitedPlan {
+ public:
+  UnitedPlan(const AttentionForward& given, const KeyLists& lists, const Target& target)
+      : attention_(given),
+        lists_(lists),
+        scratch_(given.batches()),
+        frame_(TileUnion::Task::kForward, attention_, lists, Operands(attention_, scratch_), target) {}
+
+  Candidate candidate(const Target& target) const {
+    return {.name = "united",
+            .microseconds = roofline_microseconds(0, 0, target) + frame_.microseconds(),
+            .scratch_bytes = scratch_.bytes(),
+            .shared_bytes = frame_.shared_bytes()};
+  }
+
+  std::vector<Action> emit() const {
+    std::vector<Action> actions;
+    scratch_.append_copies(actions);
+    gpu::UnionLaunch<gpu::ListForward> params{};
+    Binder binder(params);
+    binder.fill(params, attention_);
+    binder.fill(params.o, attention_.o, store_for(attention_.o).alignment);
+    fill(binder, params.lists, attention_, lists_);
+    frame_.fill(binder, params);
+    actions.emplace_back(call_of("hopper_united_attention", "hopper/union_forward.cuh", "UnionForward",
+                                 frame_.config().type("OutputStore", "hopper::" + store_for(attention_.o).policy),
+                                 attention_, binder, frame_.launch()));
+    return actions;
+  }
+
+ private:
+  AttentionForward attention_;
+  const KeyLists& lists_;
+  Scratch scratch_;
+  TileUnion frame_;
+};
+
 Offer offer_for(const AttentionForward& attention, const KeyLists* lists, const Target& target) {
   const int64_t slots = lists != nullptr ? lists->slots() : attention.keys.capacity;
   if (const std::string reason = gather_obstacle(attention, slots); !reason.empty()) return {.reason = reason};
@@ -182,6 +219,8 @@ Offer offer_for(const AttentionForward& attention, const KeyLists* lists, const 
   if (whole->may_split())
     offer.candidates.push_back(
         candidate_of(std::make_shared<const ForwardPlan>(attention, lists, true, target), target));
+  if (lists != nullptr && TileUnion::suits(attention, *lists))
+    offer.candidates.push_back(candidate_of(std::make_shared<const UnitedPlan>(attention, *lists, target), target));
   return offer;
 }
 

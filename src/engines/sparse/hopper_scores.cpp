@@ -69,8 +69,8 @@ class ScoresPlan {
 
  private:
   int bytes_with(int stages) const {
-    return Operands::tile_bytes(warpgroups_ * queries_ * heads_, operands_.features) +
-           stages * operands_.stage_bytes(kKeys);
+    const int columns = warpgroups_ * queries_ * heads_;
+    return Operands::tile_bytes(columns, operands_.features) + 4 * columns + stages * operands_.stage_bytes(kKeys);
   }
 
   int64_t tiles() const { return query_runs(anchor_.attention, anchor_.lists, int64_t{warpgroups_} * queries_); }
