@@ -42,6 +42,13 @@ TREADLE_DEVICE void load_multicast(Tile tile, const TensorMap& map, const int (&
   });
 }
 
+// Brings what `load` would into L2.
+template <class Tile, int kRank>
+TREADLE_DEVICE void prefetch(const TensorMap& map, const int (&at)[kRank]) {
+  detail::for_each_panel(Tile{}, at,
+                         [&](uint32_t, const int (&panel_at)[kRank]) { ptx::tma_prefetch_l2(map, panel_at); });
+}
+
 // Follow stores with ptx::bulk_commit, and with ptx::bulk_wait_read before the tile is rewritten or the block exits.
 template <class Tile, int kRank>
 TREADLE_DEVICE void store(Tile tile, const TensorMap& map, const int (&at)[kRank],

@@ -48,6 +48,13 @@ def test_decay_of_any_strength(device, op):
     problem.check(device, ENGINE)
 
 
+@pytest.mark.parametrize("op", ["kda", "kda_bwd"])
+def test_the_strongest_decay_that_pieces_of_each_size_take_whole(device, op):
+    problem = usual(op, [320])
+    problem.inputs["g"][..., 3:70] = -np.repeat([1.25, 2.5, 5, 10, 20], 64)[:, None, None]
+    problem.check(device, ENGINE)
+
+
 @pytest.mark.parametrize("op", ["gdn_bwd", "kda_bwd"])
 def test_small_gradients_of_a_strong_decay_are_not_lost_among_large_terms(device, op):
     problem = usual(op, [130], given=())

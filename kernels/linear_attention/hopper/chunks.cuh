@@ -35,15 +35,24 @@ TREADLE_DEVICE Chunk chunk_in_slot(const Sequences& sequences, int slot) {
   return {span_of(sequences, place.sequence), place.run, slot};
 }
 
+TREADLE_DEVICE attention::hopper::RowRun rows_of(const MappedTokens& tensor, const Chunk& chunk) {
+  // To attention's loader, each token is a batch entry at which a sequence may start.
+  const attention::Tokens strides{nullptr, tensor.token_stride, 0, tensor.token_stride};
+  return {tensor.map, strides, chunk.sequence.start, chunk.sequence.length};
+}
+
 /// One thread calls this. Tokens beyond the sequence and features beyond the tensor arrive as zeros.
 template <class Tile>
 TREADLE_DEVICE void load_chunk(Tile tile, const MappedTokens& tensor, const Chunk& chunk, int head, uint32_t barrier,
                                int first_feature = 0) {
-  // To attention's loader, each token is a batch entry at which a sequence may start.
-  const attention::Tokens strides{nullptr, tensor.token_stride, 0, tensor.token_stride};
-  attention::hopper::RowRun(tensor.map, strides, chunk.sequence.start, chunk.sequence.length)
+  rows_of(tensor, chunk)
       .load(tile, tensor.sharers.quotient(head), chunk.index * kChunkTokens, barrier, ptx::CacheHint::kNormal,
             first_feature);
+}
+
+template <class Tile>
+TREADLE_DEVICE void prefetch_chunk(const MappedTokens& tensor, const Chunk& chunk, int head) {
+  rows_of(tensor, chunk).template prefetch<Tile>(tensor.sharers.quotient(head), chunk.index * kChunkTokens);
 }
 
 /// A warpgroup copies a finished tile to the chunk's tokens. Eight lanes write each line of 128 bytes.
@@ -131,17 +140,21 @@ struct Record {
   using T = typename Config::T;
   static constexpr int kBytes = kShapeOf<Config>.record_bytes();
   static constexpr int kAlignment = 128;
+  static constexpr int kWeightedBytes = Config::kDecaysColumns ? PlainTile<T, Config::kColumns>::kBytes : 0;
+  /// What depends on the queries comes last, so that a walk which only finds the states need not load it.
+  static constexpr int kKeyBytes = kBytes - kSquareBytes - kWeightedBytes;
 
   uint32_t address;
 
   TREADLE_DEVICE SharedArray<float, kChunkTokens> operator[](Factor factor) const {
     return {address + 4 * kChunkTokens * int(factor)};
   }
-  TREADLE_DEVICE PlainTile<T, kChunkTokens> reads() const { return {address + Shape::kFactorBytes}; }
-  TREADLE_DEVICE PlainTile<T, kChunkTokens> inverse() const { return {reads().address + kSquareBytes}; }
+  TREADLE_DEVICE PlainTile<T, kChunkTokens> reads() const { return {address + kKeyBytes}; }
+  TREADLE_DEVICE PlainTile<T, kChunkTokens> inverse() const { return {address + Shape::kFactorBytes}; }
   /// With a decay for each column, kRecall, kRead and kWrite are matrices. These are K, Q and K times them.
   TREADLE_DEVICE PlainTile<T, Config::kColumns> weighted(Factor factor) const {
-    return {address + kBytes - (int(Factor::kDecay) - int(factor)) * PlainTile<T, Config::kColumns>::kBytes};
+    if (factor == Factor::kRead) return {reads().address + kSquareBytes};
+    return {reads().address - (factor == Factor::kRecall ? 2 : 1) * kWeightedBytes};
   }
 };
 

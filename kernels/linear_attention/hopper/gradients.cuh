@@ -72,6 +72,7 @@ class Gradients {
 
       if (is_loader) load_rows(Config::kStages);
       for (int head = first_head_; head < first_head_ + p_.heads_per_block; ++head) {
+        prefetch_after(head);
         take_head(head);
         finish_head(head);
         if (is_loader) load_rows(kSlices);
@@ -113,12 +114,42 @@ class Gradients {
     }
   }
 
+  /// The stages are too few to keep memory busy, and a block starts with none filled. So L2 is asked for the next head,
+  /// or for the first of the block that is about to take this one's place.
+  TREADLE_DEVICE void prefetch_after(int head) const {
+    if (warp_index() != kWarpgroups * kWarpgroupWarps - 1) return;
+    Chunk chunk = chunk_;
+    const bool is_for_next_block = ++head == first_head_ + p_.heads_per_block;
+    if (is_for_next_block) {
+      if (ptx::block_count() - ptx::block_index() <= p_.resident_blocks) return;
+      const int block = ptx::block_index() + p_.resident_blocks, groups = p_.heads / p_.heads_per_block;
+      head = block % groups * p_.heads_per_block;
+      chunk = chunk_in_slot(p_.sequences, block / groups);
+      if (!chunk.exists()) return;
+    }
+    if constexpr (Config::kDecaysColumns) logs_.prefetch(p_.log_decay, chunk, head);
+    if (!ptx::elect_one()) return;
+    if (is_for_next_block) {
+      prefetch_chunk<KeyTile>(p_.queries, chunk, head);
+      prefetch_chunk<KeyTile>(p_.keys, chunk, head);
+    }
+    using Values = SharedTile<T, kChunkTokens, kSlices * kSlice>;
+    prefetch_chunk<Values>(p_.written, chunk, head);
+    prefetch_chunk<Values>(p_.d_o, chunk, head);
+    if constexpr (Config::kErases) prefetch_chunk<Values>(p_.d_v, chunk, head);
+    constexpr int kStateBytes = kSlices * StateTile::kBytes;
+    const int64_t entry = chunk.entry(p_, head);
+    ptx::bulk_prefetch_l2(p_.states + entry * kStateBytes, kStateBytes);
+    ptx::bulk_prefetch_l2(p_.d_states + entry * kStateBytes, kStateBytes);
+    ptx::bulk_prefetch_l2(p_.records + entry * Record<Config>::kBytes, Shape::kGateBytes);
+  }
+
   // ---- One head ----
 
   TREADLE_DEVICE void take_head(int head) {
     if constexpr (Config::kDecaysColumns) {
       if (thread_in_warpgroup() < kSlice)
-        logs_.sum_column(p_.log_decay, chunk_, head, first_column_ + thread_in_warpgroup());
+        logs_.template sum_column<T>(p_.log_decay, chunk_, head, first_column_ + thread_in_warpgroup());
     }
     Pipeline<1, 1>(key_load_).wait();
 #pragma unroll
@@ -133,10 +164,11 @@ class Gradients {
     add_across_chunks();
     if constexpr (Config::kDecaysColumns) {
       by_itself([&] { add_diagonal(); });
-#pragma unroll 1
-      for (int bit = 0; bit < Level::kCount; ++bit) add_level({bit});
+      ptx::sync_block();  // The levels overwrite W and dO, which all warpgroups have read.
+      logs_.template for_each_level<kSlice>(first_column_, [&](Level level) { add_level(level); });
     } else {
-      add_within_chunk(own(q_), own(k_), [](int) { return true; }, [](int) { return 1.0F; });
+      const auto one = [](int) { return 1.0F; };
+      add_within_chunk(own(q_), own(k_), own(k_), [](int) { return true; }, one, one);
     }
   }
 
@@ -281,9 +313,11 @@ class Gradients {
     }
   }
 
-  /// The terms with M and N, over the pairs of tokens that `has_pair` picks. The tiles are q and k times `factor(i)`.
-  template <class Keys, class HasPair, class Scale>
-  TREADLE_DEVICE void add_within_chunk(Keys q, Keys k, HasPair has_pair, Scale factor) {
+  /// The terms with M and N, over the pairs of tokens that `has_pair` picks. The tiles are q and k times `factor(i)`,
+  /// and k times `writer_factor(i)`.
+  template <class Keys, class HasPair, class Scale, class WriterScale>
+  TREADLE_DEVICE void add_within_chunk(Keys q, Keys k, Keys writers, HasPair has_pair, Scale factor,
+                                       WriterScale writer_factor) {
     const auto picked = [&](Operand pairs) {
 #pragma unroll
       for (int i = 0; i < Square::kRegisters; i += 2) {
@@ -296,7 +330,7 @@ class Gradients {
       by_itself([&] {
         Square gradient;
         Operand pairs = with_powers(picked(load_operand(pairs_[reader])));
-        wgmma::multiply(gradient, pairs, wgmma::transposed(k));
+        wgmma::multiply(gradient, pairs, wgmma::transposed(writers));
         wgmma::wait<0>(gradient, pairs);
         sums_.add_reader(reader == 0 ? sums_.d_q : sums_.d_k, gradient, reader == 0 ? q : k, factor);
       });
@@ -313,7 +347,7 @@ class Gradients {
         wgmma::issue(gradient, transposes[reader], wgmma::transposed(reader == 0 ? q : k), reader > 0);
       wgmma::commit();
       wgmma::wait<0>(gradient, transposes);
-      sums_.add_writer(gradient, k, factor);
+      sums_.add_writer(gradient, writers, writer_factor);
     });
   }
 
@@ -326,20 +360,24 @@ class Gradients {
     return pairs;
   }
 
-  /// The decayed queries and keys take the place of the warpgroup's columns of S and D.
+  /// The decayed queries and keys take the place of the warpgroup's columns of S and D, and of W or dO.
   TREADLE_DEVICE void add_level(Level level) {
     const auto q = own(rows_[0].state()), k = own(rows_[0].d_state());
+    const decltype(k) writers{rows_[0].written().address + warpgroup_ * Tile::kBytes};
     const Square decays = logs_.across_middle(level, first_column_);
-    const auto decayed = [&](KeyTile tile) {
+    const auto factor = [&](int i) { return decays[i]; };
+    const auto writer_factor = [&](int i) { return level.as_writer(decays[i]); };
+    const auto decayed = [&](KeyTile tile, auto by) {
       const Square values = to_floats(load_operand(own(tile)));
-      return make_fragment([&](int i) { return values[i] * decays[i]; });
+      return make_fragment([&](int i) { return values[i] * by(i); });
     };
     sync_own_warpgroup();
-    store_fragment(q, decayed(q_));
-    store_fragment(k, decayed(k_));
+    store_fragment(q, decayed(q_, factor));
+    store_fragment(k, decayed(k_, factor));
+    store_fragment(writers, decayed(k_, writer_factor));
     ptx::fence_proxy_async();
     sync_own_warpgroup();
-    add_within_chunk(q, k, [&](int i) { return level.has_pair(i); }, [&](int i) { return decays[i]; });
+    add_within_chunk(q, k, writers, [&](int i) { return level.has_pair(i); }, factor, writer_factor);
   }
 
   /// What each token reads of its own write, which is in no level and does not decay.

@@ -92,6 +92,7 @@ struct GradientProblem : ChunkedProblem {
   const uint8_t* states;
   const uint8_t* d_states;
   Tokens d_q, d_k, d_log_decay, d_strength;
+  int resident_blocks;
 };
 
 }  // namespace treadle::kernels::linear::hopper

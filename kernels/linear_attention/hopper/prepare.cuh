@@ -39,7 +39,8 @@ struct Prepare {
     Gates gates = Gates::fetch<Config>(p, chunk, first_head);
 
     if constexpr (Config::kDecaysColumns) {
-      if (ptx::thread_index() < Config::kColumns) logs.sum_column(p.log_decay, chunk, first_head, ptx::thread_index());
+      if (ptx::thread_index() < Config::kColumns)
+        logs.template sum_column<typename Config::T>(p.log_decay, chunk, first_head, ptx::thread_index());
       ptx::sync_block();
       Pipeline<1, 1>(loads).wait();
       solver.solve(q, k, tiles[2], logs, gates, {0}, record_of(first_head));

@@ -108,17 +108,18 @@ class Scan {
   TREADLE_DEVICE void load(Ring& ring, const Pass& pass, const Chunk& chunk) const {
     const Stage stage = ring.acquire();
     if (!ptx::elect_one()) return;
-    const bool needs_keys = !Config::kDecaysColumns,
-               needs_queries = needs_keys && (!Config::kIsForGradients || is_reversed_);
-    constexpr int kRecordBytes = Config::kSolves ? 0 : Record<Config>::kBytes;
+    ptx::fence_proxy_async();  // For the results in the stage. In their writers it would wait for global stores too.
+    const bool reads = !Config::kIsForGradients || is_reversed_;
+    const bool needs_keys = !Config::kDecaysColumns, needs_queries = needs_keys && reads;
+    const int record_bytes = Config::kSolves ? 0 : reads ? Record<Config>::kBytes : Record<Config>::kKeyBytes;
     ptx::mbarrier_arrive_expect_bytes(
-        stage.full, (needs_keys + needs_queries) * KeyTile::kBytes + kSlices * ValueTile::kBytes + kRecordBytes);
+        stage.full, (needs_keys + needs_queries) * KeyTile::kBytes + kSlices * ValueTile::kBytes + record_bytes);
     if (needs_keys) load_chunk(k_[stage], p_.keys, chunk, head_, stage.full);
     if (needs_queries) load_chunk(q_[stage], p_.queries, chunk, head_, stage.full);
     load_chunk(values_[stage], pass.values, chunk, head_, stage.full, first_row_);
     if constexpr (!Config::kSolves)
-      ptx::bulk_load(records_[stage].address, p_.records + chunk.entry(p_, head_) * kRecordBytes, kRecordBytes,
-                     stage.full);
+      ptx::bulk_load(records_[stage].address, p_.records + chunk.entry(p_, head_) * Record<Config>::kBytes,
+                     record_bytes, stage.full);
   }
 
   template <bool kIsReversed>
@@ -141,7 +142,6 @@ class Scan {
       // A warp's results take the place of the values that only it has read.
       const auto emit = [&](const RegisterOperand<T, kChunkTokens>& result) {
         store_fragment_transposed(loaded.values, result);
-        ptx::fence_proxy_async();  // TMA overwrites them later. After the global stores, it would wait for those.
         sync_warpgroup(Solver<Config>::kBarrier + 1 + slice);
         store_chunk(loaded.values, pass.result, chunk, head_, first_row);
       };

@@ -95,8 +95,7 @@ class Solver {
     const Pair diagonal = row_products(q, k);
     query_pairs_ = make_fragment([&](int i) { return diagonal[Square::row_half(i)]; });
     key_pairs_ = {};
-#pragma unroll 1
-    for (int bit = 0; bit < Level::kCount; ++bit) multiply_level({bit}, q, k, spare, logs);
+    logs.template for_each_level<Config::kColumns>(0, [&](Level level) { multiply_level(level, q, k, spare, logs); });
     finish(gates, record, store, [](int) { return Pair{{1, 1}}; });
   }
 
@@ -141,28 +140,31 @@ class Solver {
   TREADLE_DEVICE float writer(const Gates& gates, int half) const { return gates.strengths[half] * key_norms_[half]; }
 
   TREADLE_DEVICE void multiply_level(Level level, Tile q, Tile k, Tile keys, ColumnLogs<Config::kColumns> logs) {
-    RegisterOperand<T, kSlice> queries[Tile::kPanels];
+    RegisterOperand<T, kSlice> queries[Tile::kPanels], readers[Tile::kPanels];
 #pragma unroll
     for (int first = 0; first < Config::kColumns; first += kSlice) {
       const Square decays = logs.across_middle(level, first);
-      const auto decayed = [&](Tile tile) {
-        const Square values = slice_of(tile, first);
-        return to_operand<T>(make_fragment([&](int i) { return values[i] * decays[i]; }));
+      const auto decayed = [&](const Square& x) {
+        return to_operand<T>(make_fragment([&](int i) { return x[i] * decays[i]; }));
       };
-      store_fragment(keys.template columns<kSlice>(first), decayed(k));
-      queries[first / kSlice] = decayed(q);
+      const Square values = slice_of(k, first);
+      store_fragment(keys.template columns<kSlice>(first),
+                     make_fragment([&](int i) { return values[i] * level.as_writer(decays[i]); }));
+      readers[first / kSlice] = decayed(values);
+      queries[first / kSlice] = decayed(slice_of(q, first));
     }
     ptx::fence_proxy_async();
     sync_warpgroup(kBarrier);
 
     Square of_keys, of_queries;
-    wgmma::fence(of_keys, of_queries, queries);
-    wgmma::issue(of_keys, keys, keys, false);
+    wgmma::fence(of_keys, of_queries, queries, readers);
 #pragma unroll
-    for (int first = 0; first < Config::kColumns; first += kSlice)
+    for (int first = 0; first < Config::kColumns; first += kSlice) {
+      wgmma::issue(of_keys, readers[first / kSlice], keys.template columns<kSlice>(first), first > 0);
       wgmma::issue(of_queries, queries[first / kSlice], keys.template columns<kSlice>(first), first > 0);
+    }
     wgmma::commit();
-    wgmma::wait<0>(of_keys, of_queries, queries);
+    wgmma::wait<0>(of_keys, of_queries, queries, readers);
 #pragma unroll
     for (int i = 0; i < Square::kRegisters; ++i) {
       const bool is_found = level.has_pair(i);

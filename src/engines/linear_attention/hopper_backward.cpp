@@ -11,6 +11,7 @@ class Backward {
  public:
   Backward(const LinearAttentionBackward& anchor, const Target& target)
       : anchor_(anchor),
+        sm_count_(target.sm_count),
         problem_(anchor, target),
         forward_{.values = problem_.readable(*anchor.v), .first_state = anchor.initial_state},
         reverse_{problem_.readable(anchor.d_o), anchor.d_v, anchor.d_final_state, anchor.d_initial_state} {
@@ -40,6 +41,7 @@ class Backward {
     using attention::kVectorBytes;
     const int64_t heads = anchor_.heads, groups = anchor_.d_q.dims[1];
     hopper::GradientProblem params{};
+    params.resident_blocks = sm_count_;
     Binder binder(params);
     problem_.fill_problem(binder, params, heads / groups);
     problem_.fill_map(binder, params.d_o, reverse_.values);
@@ -63,6 +65,7 @@ class Backward {
   }
 
   const LinearAttentionBackward& anchor_;
+  int sm_count_;
   Chunked problem_;
   Walk forward_, reverse_;
   int stages_;
