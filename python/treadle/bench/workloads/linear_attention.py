@@ -16,6 +16,9 @@ from .norms import gradients
 
 SIZE = 128
 TOLERANCE = 2e-2
+REFERENCE_TOKENS = 1024
+CHECKED_TOKENS = 512
+"""The last of those. With these gates, a state has forgotten all that came before by then."""
 
 PREFILLS = [
     {"kind": kind, "batch": batch, "tokens": tokens, "heads": heads, "key_heads": key_heads}
@@ -85,13 +88,19 @@ def providers_of(form: str, provider: Callable[..., Any]) -> dict[str, Provider]
 
 
 def checked_part(key_heads: int, tensor: Any) -> Any:
-    """The reference takes a token at a time, so it has only the last sequence and the heads of the first key."""
-    return tensor[-1:, :, : tensor.shape[2] // key_heads]
+    """The reference takes a token at a time, so it has only the end of the last sequence, and the first key's heads."""
+    return tensor[-1:, -REFERENCE_TOKENS:, : tensor.shape[2] // key_heads]
 
 
 def case(providers: dict[str, Provider], reference: Callable[[], Any], key_heads: int, moved: Sequence[Any]) -> Case:
     size = sum(tensor.nbytes for tensor in moved)
-    return Case(providers, reference, TOLERANCE, bytes=size, select=partial(checked_part, key_heads))
+    return Case(
+        providers,
+        lambda: [each[:, -CHECKED_TOKENS:] for each in reference()],
+        TOLERANCE,
+        bytes=size,
+        select=lambda result: checked_part(key_heads, result)[:, -CHECKED_TOKENS:],
+    )
 
 
 @workload(standard=PREFILLS)

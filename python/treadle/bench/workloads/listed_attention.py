@@ -102,6 +102,10 @@ def native_sparse_attention(
     """With a window, flash-linear-attention also needs flash-attn."""
     inputs = [*(tokens_first(1, heads, s, d) for heads in (h, hk, hk)), tokens_first(1, h, s, 3).sigmoid()]
     rows = min(s, CHECKED_TOKENS)
+    # Rounding would decide near ties. So the first feature gives the checked queries, and only those, a clear choice.
+    inputs[0][..., 0] = (torch.arange(s, device=DEVICE) >= s - rows) * 4
+    favoured = 1 + torch.randperm(max(s // block - 3, 0), device=DEVICE)[: count - 3]
+    inputs[1][..., 0] += torch.isin(torch.arange(s, device=DEVICE) // block, favoured) * 2
     query, blocks = torch.arange(s - rows, s, device=DEVICE)[:, None], torch.arange(s // block, device=DEVICE)
 
     def exact(q: Any, k: Any, v: Any, gates: Any) -> Any:
