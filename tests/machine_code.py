@@ -1,7 +1,7 @@
 """Reads the machine code of compiled kernels, for a mistake of ptxas that no report mentions.
 
-Where a wgmma's left operand is loaded before a loop and stays in registers, ptxas may give the same registers to another
-wgmma's operand, which the loop computes. Every pass but the first then multiplies by the wrong matrix.
+Where a wgmma's left operand is loaded before a loop and stays in registers, ptxas may give the same registers to
+another wgmma's operand, which the loop computes. Every pass but the first then multiplies by the wrong matrix.
 """
 
 import re

@@ -22,7 +22,8 @@ struct ForcedColumns {
 
   TREADLE_HOST_DEVICE uint32_t rank_of(int column, int columns, uint32_t rank) const {
     constexpr uint32_t kInfiniteRank = 0xFF800000, kSpare = ~kInfiniteRank - 1;
-    return column < first || column >= columns - last ? kInfiniteRank + 1 + min(uint32_t(column), kSpare) : rank;
+    const uint32_t forced = kInfiniteRank + 1 + min(uint32_t(column), kSpare);
+    return (column < first) | (column >= columns - last) ? forced : rank;
   }
 };
 

@@ -31,7 +31,7 @@ class TopK {
   static constexpr int kDigitBits = 8;
   static constexpr int kBuckets = 1 << kDigitBits;
   static constexpr int kRun = Params::kRunColumns;
-  static constexpr int kInFlight = 4;
+  static constexpr int kCandidateRun = 4;
   static_assert(Params::kHistogramBytes == 4 * kBuckets * (32 / kDigitBits));
 
   TREADLE_DEVICE explicit TopK(const Params& p) : p_(p), row_(p, ptx::block_index()) {}
@@ -40,7 +40,7 @@ class TopK {
   TREADLE_DEVICE uint32_t estimate_bound() {
     constexpr int kPreciseBits = 24;
     const int first = int(int64_t{row_.columns() / kRun} * ptx::thread_index() / kThreads) * kRun;
-    const auto ranks = row_.template ranks<kRun>(first, 1);
+    const auto ranks = row_.template ranks<kRun>(first);
 #pragma unroll
     for (int i = 0; i < kRun; ++i) ranks_.store(i * kThreads + ptx::thread_index(), ranks[i]);
     count_ = kRun * kThreads;
@@ -54,7 +54,7 @@ class TopK {
     Tally total{};
     for (int start = 0; start < row_.columns(); start += kRun * kThreads) {
       const int first = start + kRun * ptx::thread_index();
-      const auto ranks = row_.template ranks<kRun>(first, 1);
+      const auto ranks = row_.template ranks<kRun>(first);
       row_.prefetch(first + kRun * kThreads);
       int own = 0;
 #pragma unroll
@@ -72,13 +72,14 @@ class TopK {
     return total.above;
   }
 
-  /// Of the candidates a warp's width apart from `first`.
-  TREADLE_DEVICE Vec<uint32_t, kInFlight> candidates(int first) const {
-    if (!is_filtered_) return row_.template ranks<kInFlight>(first, kWarpThreads);
-    return make_vec<kInFlight>(
-        [&](int i) { return first + i * kWarpThreads < count_ ? ranks_.load(first + i * kWarpThreads) : kMaskedRank; });
+  /// Of a run of candidates.
+  TREADLE_DEVICE Vec<uint32_t, kCandidateRun> candidates(int first) const {
+    if (!is_filtered_) return row_.template ranks<kCandidateRun>(first);
+    using Run = Vec<uint32_t, kCandidateRun>;
+    const Run run = first < count_ ? ptx::load_shared<Run>(ranks_.address_of(first)) : Run{};
+    return make_vec<kCandidateRun>([&](int i) { return first + i < count_ ? run[i] : kMaskedRank; });
   }
-  static TREADLE_DEVICE int first_candidate() { return warp_index() * kInFlight * kWarpThreads + ptx::lane_index(); }
+  static TREADLE_DEVICE int first_candidate() { return ptx::thread_index() * kCandidateRun; }
 
   /// With fewer than 32 bits, the other digits are zeros.
   TREADLE_DEVICE Threshold find_threshold(int k, int bits) const {
@@ -89,10 +90,10 @@ class TopK {
     for (int known = 0; known < bits; known += kDigitBits) {
       const int shift = 32 - kDigitBits - known, histogram = known / kDigitBits * kBuckets;
       const uint32_t unknown = ~0U >> known;
-      for (int first = first_candidate(); first < count_; first += kInFlight * kThreads) {
+      for (int first = first_candidate(); first < count_; first += kCandidateRun * kThreads) {
         const auto ranks = candidates(first);
 #pragma unroll
-        for (int i = 0; i < kInFlight; ++i) {
+        for (int i = 0; i < kCandidateRun; ++i) {
           if ((ranks[i] & ~unknown) == found.rank)
             ptx::atomic_add_shared(histograms_.address_of(histogram + (ranks[i] >> shift) % kBuckets), 1);
         }
@@ -132,19 +133,10 @@ class TopK {
 
   TREADLE_DEVICE void collect(Threshold threshold) {
     Tally total{};
-    for (int start = 0; start < count_; start += kInFlight * kThreads) {
+    for (int start = 0; start < count_; start += kCandidateRun * kThreads) {
       const int first = start + first_candidate();
-      const auto ranks = candidates(first);
-      Tally own{};
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i)
-        own = {own.above + (ranks[i] > threshold.rank), own.tied + (ranks[i] == threshold.rank)};
-      Tally before = share_tallies({ptx::redux_add(own.above), ptx::redux_add(own.tied)}, total);
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        const int index = first + i * kWarpThreads;
-        row_.keep(threshold, ranks[i], is_filtered_ && index < count_ ? columns_.load(index) : index, before);
-      }
+      const auto column = [&](int i) { return is_filtered_ ? columns_.load(first + i) : first + i; };
+      row_.keep(threshold, candidates(first), column, [&](Tally own) { return share_tallies(own, total); });
     }
     row_.pad(total.above + threshold.ties + ptx::thread_index(), kThreads);
   }

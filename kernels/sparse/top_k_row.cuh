@@ -17,6 +17,8 @@ struct Threshold {
 /// Of some columns: how many are above a threshold's rank, and how many equal it.
 struct alignas(8) Tally {
   int above, tied;
+
+  TREADLE_DEVICE Tally operator+(Tally other) const { return {above + other.above, tied + other.tied}; }
 };
 
 template <class Value>
@@ -29,43 +31,52 @@ class TopKRow {
 
   TREADLE_DEVICE int columns() const { return columns_; }
 
-  /// Of the columns `step` apart from `first`. Those that do not exist are masked.
+  /// Of a run of columns. Those past the count are masked.
   template <int kCount>
-  TREADLE_DEVICE Vec<uint32_t, kCount> ranks(int first, int step) const {
-    constexpr int kVectorBytes = 16;
-    const Value* next = start_ + first * p_.column_stride;
+  TREADLE_DEVICE Vec<uint32_t, kCount> ranks(int first) const {
+    constexpr int kAlignment = min<int>(kCount * sizeof(Value), 16);
+    const Value* run = start_ + first * p_.column_stride;
+    const int left = columns_ - first;
     Vec<Value, kCount> values{};
-    if (step == 1 && p_.column_stride == 1 && bit_cast<uint64_t>(next) % kVectorBytes == 0 &&
-        first + kCount <= columns_) {
-      values = load_vector<Value, kCount>(next, 0);
-    } else {
-      values = make_vec<kCount>([&](int i) {
-        return i * step < columns_ - first ? load_element<Value>(next, i * step * p_.column_stride) : Value{};
-      });
-    }
-    auto ranks = make_vec<kCount>([&](int i) { return rank_of_value(convert<float>(values[i])); });
-    if (first < p_.forced.first || (kCount - 1) * step >= columns_ - p_.forced.last - first) {
-      ranks = make_vec<kCount>([&](int i) {
-        return i * step < columns_ - first ? p_.forced.rank_of(first + i * step, columns_, ranks[i]) : kMaskedRank;
-      });
-    }
-    return ranks;
+    if (left > 0 && p_.column_stride == 1 && bit_cast<uint64_t>(run) % kAlignment == 0 && p_.columns - first >= kCount)
+      values = load_vector<Value, kCount>(run, 0);
+    else if (left > 0)
+      values = make_vec<kCount>([&](int i) { return load_element<Value>(run, min(i, left - 1) * p_.column_stride); });
+    const auto ranks = make_vec<kCount>([&](int i) { return rank_of_value(convert<float>(values[i])); });
+    if (first >= p_.forced.first && left - p_.forced.last >= kCount) return ranks;
+    return make_vec<kCount>([&](int i) {
+      const uint32_t rank = p_.forced.rank_of(first + i, columns_, ranks[i]);
+      return i < left ? rank : kMaskedRank;
+    });
   }
 
   TREADLE_DEVICE void prefetch(int column) const {
     if (column < columns_) ptx::prefetch_l2(start_ + column * p_.column_stride);
   }
 
-  /// A warp stores what it keeps of 32 neighbouring candidates. `before` counts all earlier ones, and then these too.
-  TREADLE_DEVICE void keep(Threshold threshold, uint32_t rank, int column, Tally& before) const {
-    const uint32_t earlier_lanes = (1U << ptx::lane_index()) - 1;
-    const uint32_t above = ptx::ballot(rank > threshold.rank);
-    const uint32_t tied = threshold.ties > 0 ? ptx::ballot(rank == threshold.rank) : 0;
-    if ((above | tied) == 0) return;
-    const int ties = before.tied + ptx::popc(tied & earlier_lanes);
-    if (rank > threshold.rank || (rank == threshold.rank && ties < threshold.ties))
-      store(before.above + ptx::popc(above & earlier_lanes) + min(ties, threshold.ties), column);
-    before = {before.above + ptx::popc(above), before.tied + ptx::popc(tied)};
+  /// A warp stores what it keeps of its lanes' runs of candidates. `before(tally)` takes the warp's tally, and gives
+  /// that of all earlier candidates.
+  template <int kCount, class Column, class Before>
+  TREADLE_DEVICE void keep(Threshold threshold, const Vec<uint32_t, kCount>& ranks, Column column,
+                           Before before) const {
+    const auto where = [&](auto holds) {
+      uint32_t bits = 0;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) bits |= holds(ranks[i]) ? 1U << i : 0;
+      return bits;
+    };
+    const uint32_t above = where([&](uint32_t rank) { return rank > threshold.rank; });
+    const uint32_t tied = threshold.ties > 0 ? where([&](uint32_t rank) { return rank == threshold.rank; }) : 0;
+    // One sum serves both counts.
+    const auto unpacked = [](int both) { return Tally{both & 0xFFFF, both >> 16}; };
+    const int own = ptx::popc(above) | ptx::popc(tied) << 16, through = sum_through_lane(own);
+    Tally earlier = before(unpacked(ptx::shuffle(through, kWarpThreads - 1))) + unpacked(through - own);
+    for (uint32_t left = above | tied; left != 0; left &= left - 1) {
+      const int i = ptx::popc(~left & (left - 1)), is_above = above >> i & 1;
+      if (is_above || earlier.tied < threshold.ties)
+        store(earlier.above + min(earlier.tied, threshold.ties), column(i));
+      earlier = earlier + Tally{is_above, 1 - is_above};
+    }
   }
 
   TREADLE_DEVICE void pad(int first, int step) const {

@@ -30,12 +30,12 @@ class ShortTopK {
       : row_(p, index), parts_(ceil_div(uniform(row_.columns()), Params::kPartColumns)) {
 #pragma unroll
     for (int part = 0; part < Config::kParts; ++part) {
-      if (part < parts_) ranks_[part] = row_.template ranks<kPartRanks>(column_of(part, 0), kWarpThreads);
+      if (part < parts_) ranks_[part] = row_.template ranks<kPartRanks>(first_column(part));
     }
   }
 
-  static TREADLE_DEVICE int column_of(int part, int i) {
-    return part * Params::kPartColumns + i * kWarpThreads + ptx::lane_index();
+  static TREADLE_DEVICE int first_column(int part) {
+    return part * Params::kPartColumns + kPartRanks * ptx::lane_index();
   }
 
   template <class Visit>
@@ -44,20 +44,20 @@ class ShortTopK {
     for (int part = 0; part < Config::kParts; ++part) {
       if (part >= parts_) return;
 #pragma unroll
-      for (int i = 0; i < kPartRanks; ++i) visit(ranks_[part][i], column_of(part, i));
+      for (int i = 0; i < kPartRanks; ++i) visit(ranks_[part][i]);
     }
   }
 
   TREADLE_DEVICE int count_above(uint32_t bound) const {
     int count = 0;
-    for_each_rank([&](uint32_t rank, int) { count += rank > bound; });
+    for_each_rank([&](uint32_t rank) { count += rank > bound; });
     return ptx::redux_add(count);
   }
 
   /// The lanes' largest ranks make good first guesses: at least n ranks reach the nth of them.
   TREADLE_DEVICE Threshold find_threshold(int k) const {
     uint32_t own = kMaskedRank;
-    for_each_rank([&](uint32_t rank, int) { own = max(own, rank); });
+    for_each_rank([&](uint32_t rank) { own = max(own, rank); });
     uint32_t high = ptx::redux_max(own), guess = kMaskedRank, next_guess = 0;
     for (int n = 1; n <= k && k <= kWarpThreads; ++n) {
       const uint32_t largest = ptx::redux_max(own);
@@ -85,9 +85,17 @@ class ShortTopK {
   }
 
   TREADLE_DEVICE void collect(Threshold threshold) const {
-    Tally before{};
-    for_each_rank([&](uint32_t rank, int column) { row_.keep(threshold, rank, column, before); });
-    row_.pad(before.above + threshold.ties + ptx::lane_index(), kWarpThreads);
+    Tally total{};
+    const auto before = [&](Tally part) {
+      const Tally earlier = total;
+      total = total + part;
+      return earlier;
+    };
+#pragma unroll
+    for (int part = 0; part < Config::kParts; ++part) {
+      if (part < parts_) row_.keep(threshold, ranks_[part], [&](int i) { return first_column(part) + i; }, before);
+    }
+    row_.pad(total.above + threshold.ties + ptx::lane_index(), kWarpThreads);
   }
 
   TopKRow<typename Config::Value> row_;
