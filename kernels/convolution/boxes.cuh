@@ -51,9 +51,10 @@ class TapLoader : public ImageLoader<T> {
   TREADLE_DEVICE void load(Ring<T>& ring, const Work& work, int) {
     if (work.blocks == 0) return;
     const WindowParams& p = this->windows();
-    const Pixel pixel = kHasHalo || T::kCluster == 1 ? Pixel::of_box<T::Form::kHasPhases>(p, work.row >> kRowBoxBits)
-                                                     : Pixel::numbered<kRowBoxBits, T::Form::kHasPhases>(
-                                                           p, work.row + this->template own_part<T::kTileRows>(0));
+    constexpr bool kLoadsWholeBox = T::kTileRows == 1 << kRowBoxBits && (kHasHalo || T::kCluster == 1);
+    const int first = work.row + this->template own_part<T::kTileRows>(0);
+    const Pixel pixel = kLoadsWholeBox ? Pixel::of_box<T::Form::kHasPhases>(p, work.row >> kRowBoxBits)
+                                       : Pixel::numbered<kRowBoxBits, T::Form::kHasPhases>(p, first);
     T::for_each_pair([&](int plane_of_a, int plane_of_b) { load_planes(ring, work, pixel, plane_of_a, plane_of_b); });
   }
 

@@ -61,6 +61,10 @@ def test_taps_share_a_halo(device, slow, rng, layer, which):
     )
 
 
+def test_a_tile_of_half_a_box(device, slow, rng):
+    Layer((3, 64, 9, 7), 72, (3, 3), padding=1).check(device, slow, rng, "forward", r"boxes_64x")
+
+
 def test_a_halo_takes_dilated_taps_and_strided_rows(device, slow, rng):
     layer = Layer((1, 64, 16, 32), 64, (2, 5), padding=(0, 4), stride=(2, 1), dilation=(1, 2))
     layer.check(device, slow, rng, "forward", "_halo | 128x64_pingpong")
