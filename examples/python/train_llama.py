@@ -86,28 +86,36 @@ def gain():
 class Block(nn.Module):
     def __init__(self, ops, has_experts):
         super().__init__()
-        s, self.ops, self.gains = SIZES, ops, nn.ParameterList([gain(), gain()])
+        s, self.ops, self.attention_gain, self.mlp_gain = SIZES, ops, gain(), gain()
         self.qkv, self.out = weight((s.heads + 2 * s.key_heads) * HEAD, s.width), weight(s.width, s.width)
-        self.router = weight(s.experts, s.width) if has_experts else None
-        shapes = [(s.hidden, s.width), (s.hidden, s.width), (s.width, s.hidden)]
+        self.has_experts = has_experts
         if has_experts:
-            shapes = [(s.experts, 2 * s.expert_hidden, s.width), (s.experts, s.width, s.expert_hidden)]
-        self.mlp = nn.ParameterList(weight(*shape) for shape in shapes)
+            self.router = weight(s.experts, s.width)
+            self.up, self.down = (
+                weight(s.experts, 2 * s.expert_hidden, s.width),
+                weight(s.experts, s.width, s.expert_hidden),
+            )
+        else:
+            self.gate, self.up, self.down = (
+                weight(s.hidden, s.width),
+                weight(s.hidden, s.width),
+                weight(s.width, s.hidden),
+            )
 
     def forward(self, x, stream, cos, sin):
         """`x` has yet to be added to the residual stream, which the next norm does."""
         ops = self.ops
-        x, stream = ops.rms_norm(x, (SIZES.width,), self.gains[0], EPSILON, residual=stream)
+        x, stream = ops.rms_norm(x, (SIZES.width,), self.attention_gain, EPSILON, residual=stream)
         heads = ops.linear(x, self.qkv).unflatten(2, (-1, HEAD)).split([SIZES.heads, *[SIZES.key_heads] * 2], 2)
         q, k, v = (each.transpose(1, 2) for each in heads)
         q, k = ops.rope(q, cos, sin), ops.rope(k, cos, sin)
         x = ops.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
         x = ops.linear(x.transpose(1, 2).flatten(2), self.out)
-        x, stream = ops.rms_norm(x, (SIZES.width,), self.gains[1], EPSILON, residual=stream)
-        if self.router is None:
-            return ops.gated_mlp(x, *self.mlp), stream
+        x, stream = ops.rms_norm(x, (SIZES.width,), self.mlp_gain, EPSILON, residual=stream)
+        if not self.has_experts:
+            return ops.gated_mlp(x, self.gate, self.up, self.down), stream
         scores, ids = ops.linear(x.flatten(0, 1), self.router).topk(SIZES.chosen)
-        return ops.moe_mlp(x.flatten(0, 1), *self.mlp, ids, scores.softmax(1)).view_as(x), stream
+        return ops.moe_mlp(x.flatten(0, 1), self.up, self.down, ids, scores.softmax(1)).view_as(x), stream
 
 
 class Head(nn.Module):
@@ -202,6 +210,7 @@ def main():
     parser.add_argument("--steps", type=int, default=200 if HAS_GPU else 30)
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=["eager", "treadle"], help=f"{VARIANTS}")
     arguments = parser.parse_args()
+    torch.backends.cuda.enable_cudnn_sdp(False)  # It would stall the stock variants at each new length.
     data = list(batches(arguments.steps))
     print(f"{'':25}{'first ms':>10}{'median ms':>11}{'slowest ms':>12}{'peak GiB':>10}{'loss':>8}")
     for has_experts in (False, True):

@@ -151,7 +151,7 @@ struct Caller {
   nb::dict launches;
   nb::object build;     ///< (key, arguments) -> a Launch, which it enters in `launches`.
   nb::object dispatch;  ///< The registered op.
-  nb::object record;    ///< The call under autograd.
+  nb::object record;    ///< (*arguments, (results,)) -> the results in autograd's graph. None leaves that to the op.
 
   nb::object launch(Arguments& arguments, const nb::tuple& values, bool is_for_dispatcher = false) const {
     const nb::bytes key = arguments.key();
@@ -167,15 +167,18 @@ struct Caller {
     }
     Arguments arguments(torch, values, false);
     if (!arguments.is_plain) return dispatch(*values);
-    return arguments.needs_gradient ? record(*values) : launch(arguments, values);
+    if (arguments.needs_gradient && record.is_none()) return dispatch(*values);
+    const nb::object results = launch(arguments, values);
+    // In a tuple, or autograd would take a lone result for an input.
+    return arguments.needs_gradient ? record(*values, nb::make_tuple(results)) : results;
   }
 
-  nb::object run(const nb::tuple& values, bool is_for_dispatcher) const {
+  nb::object kernel(const nb::args& values) const {
     Arguments arguments(torch, values, true);
     if (!arguments.is_plain) {
       throw nb::type_error("an op takes dense tensors, numbers, text, dtypes, None and lists of these");
     }
-    return launch(arguments, values, is_for_dispatcher);
+    return launch(arguments, values, true);
   }
 };
 
@@ -196,16 +199,11 @@ void bind_torch_calls(nb::module_& module) {
   nb::class_<Caller>(module, "Caller")
       .def(nb::init<Torch, nb::typed<nb::dict, nb::bytes, Launch>, Object, Object, Object>(), "torch"_a, "launches"_a,
            "build"_a, "dispatch"_a, "record"_a)
-      .def_rw("record", &Caller::record)
+      .def_rw("record", &Caller::record, nb::arg().none())
       .def("call", &Caller::call, nb::sig("def call(self, arguments: tuple[object, ...], /) -> object"),
            "Takes the shortest way that means the same as the registered op.")
-      .def(
-          "run", [](const Caller& self, const nb::tuple& values) { return self.run(values, false); },
-          nb::sig("def run(self, arguments: tuple[object, ...], /) -> object"),
-          "The same, for tensors that are known to be plain.")
-      .def(
-          "kernel", [](const Caller& self, const nb::args& values) { return self.run(values, true); },
-          nb::sig("def kernel(self, *arguments: object) -> object"), "What the dispatcher calls.");
+      .def("kernel", &Caller::kernel, nb::sig("def kernel(self, *arguments: object) -> object"),
+           "What the dispatcher calls.");
 }
 
 }  // namespace treadle::python

@@ -107,6 +107,7 @@ def test_packed_sequences_may_have_fewer_queries_than_keys(make):
     assert_matches(lambda *t: varlen_attention(*t, *starts, 5, 9, is_causal=True), reference, *tensors)
 
 
+@pytest.mark.devices("cpu", "cuda", "emulated")
 @pytest.mark.parametrize("has_gaps", [False, True])
 def test_tokens_in_no_sequence_get_zeros(make, has_gaps):
     starts, rows = make.integers([1, 6, 9]), [1, 2, 3, 6, 7, 8] if has_gaps else list(range(1, 9))
@@ -122,6 +123,18 @@ def test_tokens_in_no_sequence_get_zeros(make, has_gaps):
         return whole, all_lse
 
     assert_matches(padded, reference, *(make(20, 2, 64) for _ in range(3)))
+
+
+@pytest.mark.devices("cpu", "cuda", "emulated")
+@pytest.mark.parametrize("features", [64, 20])
+@pytest.mark.parametrize("starts", [[4], [4, 4], list(range(5, 300, 3))], ids=len)
+def test_padding_is_cleared_among_any_number_of_sequences(make, starts, features):
+    x, offsets, lengths = make.constant(300, 3, features), make.integers(starts), make.integers(starts[1:]) % 2
+    torch.full_like(x, math.nan)  # The result is likely to get this memory.
+    found = varlen_attention(x, x, x, offsets, offsets, 1, 1, seq_len_q=lengths, seq_len_kv=lengths)
+    expected, rows = torch.zeros_like(x), offsets[:-1][lengths == 1]
+    expected[rows] = x[rows]
+    assert_close([found], [expected], 1e-2)
 
 
 def test_wild_offsets_lengths_and_pages_stay_inside_the_tensors(make):

@@ -122,7 +122,8 @@ def test_a_first_call_keeps_no_tensor(name, make):
     gc.disable()
     try:
         tensors = CASES[name].inputs(make, 11)
-        tensors = [*tensors, *itertools.chain(*results_and_gradients(CASES[name].function, tensors))]
+        with torch.autograd.set_multithreading_enabled(False):  # A GPU's thread lets go of its results a little later.
+            tensors = [*tensors, *itertools.chain(*results_and_gradients(CASES[name].function, tensors))]
         memories = [weakref.ref(tensor.untyped_storage()) for tensor in tensors]
         del tensors
         assert all(memory() is None for memory in memories)

@@ -11,11 +11,11 @@ import treadle.torch as ours
 pytestmark = [pytest.mark.devices("cpu"), pytest.mark.usefixtures("device")]
 
 MATMUL, ATTENTION, MAP = "hopper_matmul", "hopper_attention", "(pointwise|rows|reduction)"
-CONVOLUTION = "hopper_convolution"
+CONVOLUTION, PADDING = "hopper_convolution", "generic_padding"
 GROUPED = [MAP, MATMUL]  # The offsets, then the product.
 STEPS = {
     "attention": [[ATTENTION], [ATTENTION]],
-    "varlen_attention": [[MAP, ATTENTION], [MAP], [MAP, ATTENTION]],
+    "varlen_attention": [[MAP, PADDING, PADDING, ATTENTION], [MAP], [MAP, *[PADDING] * 3, ATTENTION]],
     "paged_attention": [[MAP, ATTENTION]],
     "linear": [[MATMUL], [MAP, MATMUL, MATMUL]],
     "fp8_linear": [[MAP, MAP, MATMUL], [MAP, MAP, MAP, MATMUL, MAP, MAP, MAP, MATMUL]],

@@ -23,8 +23,8 @@ class OnEmulator(TorchDispatchMode):
         return graph.results if graph.returns_tuple else graph.results[0]
 
     def _run(self, graph):
-        for index, result in enumerate(graph.results):
-            result.fill_(graph.fills.get(index, torch.nan if result.is_floating_point() else -1))
+        for result in graph.results:
+            result.fill_(torch.nan if result.is_floating_point() else -1)
         storages = [tensor.untyped_storage() for tensor in graph.tensors]
         copies = [core.allocate(self.handle, storage.nbytes() + 1) for storage in storages]
         workspace = core.allocate(self.handle, graph.get_workspace_size() + 1)

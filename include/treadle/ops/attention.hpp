@@ -51,6 +51,10 @@ class SDPA_attributes : public Attributes<SDPA_attributes> {
     node_.set_integer("max_total_seq_len_kv", max_total_seq_len_kv);
     return *this;
   }
+  SDPA_attributes& set_zero_padding(bool zero_padding) {
+    node_.set_integer("zero_padding", zero_padding);
+    return *this;
+  }
   SDPA_attributes& set_diagonal_alignment(DiagonalAlignment_t diagonal_alignment) {
     node_.set_integer("diagonal_alignment", diagonal_alignment);
     return *this;
@@ -227,6 +231,10 @@ class SDPA_backward_attributes : public Attributes<SDPA_backward_attributes> {
     node_.set_integer("max_total_seq_len_kv", max_total_seq_len_kv);
     return *this;
   }
+  SDPA_backward_attributes& set_zero_padding(bool zero_padding) {
+    node_.set_integer("zero_padding", zero_padding);
+    return *this;
+  }
   SDPA_backward_attributes& set_diagonal_alignment(DiagonalAlignment_t diagonal_alignment) {
     node_.set_integer("diagonal_alignment", diagonal_alignment);
     return *this;
@@ -380,6 +388,10 @@ class SDPA_fp8_backward_attributes : public Attributes<SDPA_fp8_backward_attribu
   }
   SDPA_fp8_backward_attributes& set_max_total_seq_len_kv(int64_t max_total_seq_len_kv) {
     node_.set_integer("max_total_seq_len_kv", max_total_seq_len_kv);
+    return *this;
+  }
+  SDPA_fp8_backward_attributes& set_zero_padding(bool zero_padding) {
+    node_.set_integer("zero_padding", zero_padding);
     return *this;
   }
   SDPA_fp8_backward_attributes& set_diagonal_alignment(DiagonalAlignment_t diagonal_alignment) {
@@ -574,6 +586,10 @@ class HSTU_attributes : public Attributes<HSTU_attributes> {
     node_.set_integer("max_total_seq_len_kv", max_total_seq_len_kv);
     return *this;
   }
+  HSTU_attributes& set_zero_padding(bool zero_padding) {
+    node_.set_integer("zero_padding", zero_padding);
+    return *this;
+  }
   HSTU_attributes& set_diagonal_alignment(DiagonalAlignment_t diagonal_alignment) {
     node_.set_integer("diagonal_alignment", diagonal_alignment);
     return *this;
@@ -714,6 +730,10 @@ class HSTU_backward_attributes : public Attributes<HSTU_backward_attributes> {
   }
   HSTU_backward_attributes& set_max_total_seq_len_kv(int64_t max_total_seq_len_kv) {
     node_.set_integer("max_total_seq_len_kv", max_total_seq_len_kv);
+    return *this;
+  }
+  HSTU_backward_attributes& set_zero_padding(bool zero_padding) {
+    node_.set_integer("zero_padding", zero_padding);
     return *this;
   }
   HSTU_backward_attributes& set_diagonal_alignment(DiagonalAlignment_t diagonal_alignment) {

@@ -53,6 +53,7 @@ def sdpa(
     key_block_size: int | None = None,
     mask_mod: Callable[[Any, tensor], tensor] | None = None,
     key_intervals: tensor | None = None,
+    zero_padding: bool | None = None,
 ) -> list[tensor]:
     """softmax(attn_scale * Q * K^T) * V, for Q [B, Hq, Sq, D], K [B, Hk, Skv, D] and V [B, Hv, Skv, Dv]. Stats is the
     logarithm of each row's sum of exponentials, which sdpa_backward needs. See docs/attention.md.
@@ -118,6 +119,7 @@ def sdpa(
         ("Q", "K", "V", "BIAS", "PAGE_TABLE_K", "PAGE_TABLE_V", "max_seq_len_kv"),
     )
     node.tensor("KEY_INTERVALS", key_intervals)
+    node.flag("zero_padding", zero_padding)
     return self._add_node(node, [("O", 0), ("Stats", 1)])
 
 
@@ -164,6 +166,7 @@ def scaled_dot_product_flash_attention(
     key_block_size: int | None = None,
     mask_mod: Callable[[Any, tensor], tensor] | None = None,
     key_intervals: tensor | None = None,
+    zero_padding: bool | None = None,
 ) -> list[tensor]:
     """softmax(attn_scale * Q * K^T) * V, for Q [B, Hq, Sq, D], K [B, Hk, Skv, D] and V [B, Hv, Skv, Dv]. Stats is the
     logarithm of each row's sum of exponentials, which sdpa_backward needs. See docs/attention.md.
@@ -229,6 +232,7 @@ def scaled_dot_product_flash_attention(
         ("Q", "K", "V", "BIAS", "PAGE_TABLE_K", "PAGE_TABLE_V", "max_seq_len_kv"),
     )
     node.tensor("KEY_INTERVALS", key_intervals)
+    node.flag("zero_padding", zero_padding)
     return self._add_node(node, [("O", 0), ("Stats", 1)])
 
 
@@ -367,6 +371,7 @@ def sdpa_backward(
     mask_mod: Callable[[Any, tensor], tensor] | None = None,
     key_intervals: tensor | None = None,
     dStats: tensor | None = None,
+    zero_padding: bool | None = None,
 ) -> list[tensor]:
     """The gradients of sdpa, from its inputs, its O and Stats, and the same options. Without a score_mod_bprop, the
     gradient of the score_mod is derived. See docs/attention.md.
@@ -436,6 +441,7 @@ def sdpa_backward(
     )
     node.tensor("KEY_INTERVALS", key_intervals)
     node.tensor("dStats", dStats)
+    node.flag("zero_padding", zero_padding)
     return self._add_node(node, [("dQ", 0), ("dK", 1), ("dV", 2)])
 
 
@@ -479,6 +485,7 @@ def scaled_dot_product_flash_attention_backward(
     mask_mod: Callable[[Any, tensor], tensor] | None = None,
     key_intervals: tensor | None = None,
     dStats: tensor | None = None,
+    zero_padding: bool | None = None,
 ) -> list[tensor]:
     """The gradients of sdpa, from its inputs, its O and Stats, and the same options. Without a score_mod_bprop, the
     gradient of the score_mod is derived. See docs/attention.md.
@@ -548,6 +555,7 @@ def scaled_dot_product_flash_attention_backward(
     )
     node.tensor("KEY_INTERVALS", key_intervals)
     node.tensor("dStats", dStats)
+    node.flag("zero_padding", zero_padding)
     return self._add_node(node, [("dQ", 0), ("dK", 1), ("dV", 2)])
 
 
@@ -839,6 +847,9 @@ def hstu_attention(
     paged_attention_max_seq_len_kv: int | None = None,
     compute_data_type: core.data_type = core.data_type.NOT_SET,
     name: str = "",
+    max_total_seq_len_q: int | None = None,
+    max_total_seq_len_kv: int | None = None,
+    zero_padding: bool | None = None,
 ) -> tensor:
     """output_scale * silu(attn_scale * Q * K^T + bias) * V over the keys that each query sees, with the tensors and
     masks of sdpa. See docs/hstu.md.
@@ -889,6 +900,9 @@ def hstu_attention(
     node.tensor("PAGE_TABLE_K", paged_attention_k_table)
     node.tensor("PAGE_TABLE_V", paged_attention_v_table)
     node.integer("max_seq_len_kv", paged_attention_max_seq_len_kv)
+    node.integer("max_total_seq_len_q", max_total_seq_len_q)
+    node.integer("max_total_seq_len_kv", max_total_seq_len_kv)
+    node.flag("zero_padding", zero_padding)
     return self._add_node(node, [("O", 0)])[0]
 
 
@@ -921,6 +935,8 @@ def hstu_attention_backward(
     use_deterministic_algorithm: bool = False,
     compute_data_type: core.data_type = core.data_type.NOT_SET,
     name: str = "",
+    max_total_seq_len_kv: int | None = None,
+    zero_padding: bool | None = None,
 ) -> list[tensor]:
     """The gradients of hstu_attention, from its inputs and the same options. See docs/hstu.md.
 
@@ -971,4 +987,6 @@ def hstu_attention_backward(
     node.output("dBias", dBias)
     node.integer("max_total_seq_len_q", max_total_seq_len_q)
     node.flag("deterministic", use_deterministic_algorithm)
+    node.integer("max_total_seq_len_kv", max_total_seq_len_kv)
+    node.flag("zero_padding", zero_padding)
     return self._add_node(node, [("dQ", 0), ("dK", 1), ("dV", 2)])

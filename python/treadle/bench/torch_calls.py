@@ -5,7 +5,6 @@ The tensors are so small that a GPU keeps up with the launches. On the CPU the t
 
 import functools
 import importlib
-import statistics
 import time
 from collections.abc import Callable
 from typing import Any
@@ -64,8 +63,8 @@ def cases(requires_grad: bool) -> dict[str, tuple[Callable[..., Any], Callable[.
         varlen_attn = importlib.import_module("torch.nn.attention.varlen").varlen_attn
         theirs["varlen_attention"] = (varlen_attn, (packed, packed, packed, starts, starts, TOKENS, TOKENS))
     found = {name: (getattr(ours, name), *case) for name, case in theirs.items()}
-    grouped = (functools.partial(each, offs=starts) for each in (ours.grouped_mm, torch._grouped_mm))
-    found["grouped_mm"] = (*grouped, (rows, leaf(2, WIDTH, WIDTH)))
+    grouped, plain_grouped = (functools.partial(each, offs=starts) for each in (ours.grouped_mm, torch._grouped_mm))
+    found["grouped_mm"] = (grouped, plain_grouped, (rows, leaf(2, WIDTH, WIDTH)))
     return found
 
 
@@ -77,7 +76,7 @@ def microseconds(run: Callable[[], object]) -> float:
         for _call in range(CALLS):
             run()
         rounds.append(time.perf_counter() - start)
-    return 1e6 * statistics.median(rounds) / CALLS
+    return 1e6 * min(rounds) / CALLS
 
 
 def both_passes(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Callable[[], object]:

@@ -73,7 +73,7 @@ def scaled_dot_product_attention(
         _seed(query, dropout_p),
     )
     band = (left_bound, 0 if is_causal else right_bound, bottom_right)
-    output, lse = forward(query, key, value, *tensors, 0, 0, dropout_p, scale, soft_cap, *band, False)
+    output, lse = forward(query, key, value, *tensors, 0, 0, dropout_p, scale, soft_cap, *band)
     if not is_regular:
         rank = min(max(len(shape), len(key_shape), len(value_shape)), 3)
         output, lse = output.view(*batch, *output.shape[-rank:]), lse.view(*batch, *lse.shape[1 - rank :])
@@ -109,14 +109,13 @@ def varlen_attention(
         cu_seq_len_q, cu_seq_len_kv: [sequences + 1] integers on the device: where each starts, and where the last ends.
         max_seq_len_q, max_seq_len_kv: At least the longest length.
         seq_len_q, seq_len_kv: For sequences that do not fill the room up to the next.
-        zero_padding: Tokens that are in no sequence get zeros, in the gradients too. If there are none, False saves
-            clearing each result first.
+        zero_padding: It has no effect: tokens that are in no sequence always get zeros, in the gradients too.
     """
     query, key, value = autocast(query, key, value)
     tensors = (_in_fp32(sinks), seq_len_q, seq_len_kv, cu_seq_len_q, cu_seq_len_kv, None, None, _seed(query, dropout_p))
     band = (left_bound, 0 if is_causal else right_bound, bottom_right)
     sizes = (max_seq_len_q, max_seq_len_kv)
-    results = forward(query, key, value, None, *tensors, *sizes, dropout_p, scale, soft_cap, *band, zero_padding)
+    results = forward(query, key, value, None, *tensors, *sizes, dropout_p, scale, soft_cap, *band)
     return results if return_lse else results[0]
 
 
@@ -148,7 +147,7 @@ def paged_attention(
     (query,) = autocast(query)
     tensors = (None, _in_fp32(sinks), None, seq_len_kv, cu_seq_len_q, None, page_table, None, None)
     band = (left_bound, 0 if is_causal else None, True)
-    results = forward(query, key_cache, value_cache, *tensors, max_seq_len_q, 0, 0.0, scale, soft_cap, *band, True)
+    results = forward(query, key_cache, value_cache, *tensors, max_seq_len_q, 0, 0.0, scale, soft_cap, *band)
     return results if return_lse else results[0]
 
 

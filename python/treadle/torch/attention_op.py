@@ -46,7 +46,6 @@ def _allocate(
     left_bound: int | None,
     right_bound: int | None,
     bottom_right: bool,
-    zero_padding: bool,
 ) -> tuple[Tensor, Tensor]:
     """A side that has `starts` is packed."""
     for name, tensor, starts in (("query", query, starts_q), ("key", key, starts_kv), ("value", value, starts_kv)):
@@ -85,8 +84,13 @@ class Side:
             return
         tokens = len(graph.arguments[name])
         end = graph.tensor_scalar(tokens)
-        self.batch, self.capacity = graph.tensor_of(starts).numel() - 1, min(longest, tokens)
-        self.starts = clamped(graph, as_column(graph, starts), zeros, end)
+        # A graph leaves an output with no elements alone, and this one's padding must still be cleared.
+        if graph.tensor_of(starts).numel() == 1:
+            starts, lengths = graph.view(starts, lambda only: only.expand(2, 1, 1, 1)), None
+        else:
+            starts = as_column(graph, starts)
+        self.batch, self.capacity = starts.get_dim()[0] - 1, min(max(longest, 1), tokens)
+        self.starts = clamped(graph, starts, zeros, end)
         if lengths:
             room = graph.sub(end, graph.slice(self.starts, [slice(0, self.batch)]), INT32).set_data_type(INT32)
             self.options = {
@@ -95,14 +99,13 @@ class Side:
         else:
             self.options = {f"cu_seq_len_{suffix}": self.starts}
         self.options[f"max_total_seq_len_{suffix}"] = tokens
+        self.options["zero_padding"] = True
 
     def read(self, operand: treadle.tensor, is_lse: bool = False) -> treadle.tensor:
         return self._spread(self.graph.view(operand, functools.partial(self._arrange, is_lse)))
 
     def write(self, output: treadle.tensor, result: Tensor, is_lse: bool = False) -> None:
         self._spread(self.graph.write(output, result, functools.partial(self._arrange, is_lse)))
-        if self.starts and getattr(self.graph.named, "zero_padding", True):  # Some tokens may be in no sequence.
-            self.graph.fill_first(result, -math.inf if is_lse else 0)
 
     def _arrange(self, is_lse: bool, tensor: Tensor) -> Tensor:
         tensor = tensor[..., None] if is_lse else tensor.transpose(0, 1) if self.starts else tensor

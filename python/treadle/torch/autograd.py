@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._C._functorch import TransformType, get_interpreter_stack
@@ -15,16 +15,42 @@ def _function_class(name: str, **members: Any) -> Any:
     return type(f"treadle_{name}", (torch.autograd.Function,), members)
 
 
-def recorded(name: str, run: Function, save: Function, backward: Function) -> Any:
-    """For plain tensors."""
+class Rule(NamedTuple):
+    """See GraphOp.differentiate."""
+
+    save: Function
+    backward: Function
+    differentiable: int = 1
+    shown: int = 1
+
+    def set_up(self, ctx: Any, inputs: Any, output: Any) -> None:
+        self.save(ctx, inputs, output)
+        if isinstance(output, tuple):
+            self.mark(ctx, output)
+
+    def mark(self, ctx: Any, results: tuple[Any, ...]) -> None:
+        ctx.mark_non_differentiable(*[each for each in results[self.differentiable :] if each is not None])
+        ctx.set_materialize_grads(False)  # Or autograd fills a gradient for each of them with zeros.
+
+
+def recorded(name: str, rule: Rule) -> Any:
+    """For plain tensors, after the launch. Each result that autograd sees costs time, so it gets only those shown."""
+    save, backward, differentiable, shown = rule
 
     def forward(ctx: Any, *arguments: Any) -> Any:
-        output = run(arguments)
-        save(ctx, arguments, output)
+        (output,) = arguments[-1]
+        save(ctx, arguments[:-1], output)
+        if type(output) is not tuple:
+            return output
+        output = output[:shown]
+        if shown > differentiable:
+            rule.mark(ctx, output)
+        elif shown > 1:
+            ctx.set_materialize_grads(False)
         return output
 
-    # Function.apply adds only the handling of torch.func, whose calls never come here.
-    return super(torch.autograd.Function, _function_class(name, forward=forward, backward=backward)).apply
+    function = _function_class(name, forward=forward, backward=lambda ctx, *given: (*backward(ctx, *given), None))
+    return super(torch.autograd.Function, function).apply  # Function.apply adds only the handling of torch.func.
 
 
 def is_transform_differentiating() -> bool:
@@ -38,7 +64,7 @@ class _Whole:
     items: Any
 
 
-def transformable(name: str, op: Function, save: Function, backward: Function) -> Function:
+def transformable(name: str, op: Function, rule: Rule) -> Function:
     """For torch.func and forward mode. With a registered rule, the first fails and the second silently gives zeros."""
 
     def opened(arguments: Any) -> list[Any]:
@@ -50,8 +76,8 @@ def transformable(name: str, op: Function, save: Function, backward: Function) -
     function = _function_class(
         name,
         forward=lambda *arguments: op(*opened(arguments)),
-        setup_context=lambda ctx, inputs, output: save(ctx, opened(inputs), output),
-        backward=backward,
+        setup_context=lambda ctx, inputs, output: rule.set_up(ctx, opened(inputs), output),
+        backward=rule.backward,
         jvp=refuse_tangents,
         generate_vmap_rule=True,
     )

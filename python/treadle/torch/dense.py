@@ -187,10 +187,7 @@ def gated_mlp(
     activation: str = "silu",
     residual: Tensor | None = None,
 ) -> Tensor:
-    """(activation(input @ w_gate.T) * (input @ w_up.T)) @ w_down.T + residual, in two kernels.
-
-    Training keeps the two projections, and computes their product again in the backward pass.
-    """
+    """(activation(input @ w_gate.T) * (input @ w_up.T)) @ w_down.T + residual, in two kernels."""
     tensors = autocast_but_for_wide_weights(input, w_gate, w_up, w_down)
     output: Tensor = mlp(*tensors, residual, activation, is_training(*tensors))[0]
     return output
@@ -198,42 +195,43 @@ def gated_mlp(
 
 def _allocate_mlp(
     input: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor, residual: Tensor | None, activation: str, keeps: bool
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """The result, the two projections, and the weights in the input's type."""
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """The result, the gated product and its slope in each projection, and the weights in the input's type."""
     require_axes("w_down", w_down, "outputs", "hidden")
     for name, weight in (("w_gate", w_gate), ("w_up", w_up)):
         require_shape(name, weight, (w_down.shape[1], input.shape[-1]))
-    hidden = (*input.shape[:-1], w_down.shape[1]) if keeps else 0
-    output, gate, up = _room_for_product(input, w_down, residual), input.new_empty(hidden), input.new_empty(hidden)
-    return output, gate, up, room_to_narrow(w_gate, input), room_to_narrow(w_up, input), room_to_narrow(w_down, input)
+    hidden, gate_slope, up_slope = (
+        input.new_empty((*input.shape[:-1], w_down.shape[1]) if keeps else 0) for _ in range(3)
+    )
+    narrow_gate, narrow_up, narrow_down = (room_to_narrow(weight, input) for weight in (w_gate, w_up, w_down))
+    return _room_for_product(input, w_down, residual), hidden, gate_slope, up_slope, narrow_gate, narrow_up, narrow_down
 
 
 def _declare_mlp(graph: OpGraph, *_: Any) -> None:
-    given, output, kept, rooms = graph.named, graph.results[0], graph.results[1:3], graph.results[3:]
+    given, output, kept, rooms = graph.named, graph.results[0], graph.results[1:4], graph.results[4:]
     pairs = zip((given.w_gate, given.w_up, given.w_down), rooms, strict=True)
     w_gate, w_up, w_down = (narrowed(graph, weight, room, lambda matrix: matrix.T[None]) for weight, room in pairs)
     x = graph.rows(given.input)
     gate, up = graph.matmul(x, w_gate), graph.matmul(x, w_up)
+    activated = activate(graph, given.activation, gate)
+    hidden = narrow(graph, graph.mul(activated, up), graph.dtype)
     if given.keeps:
-        for value, result in zip((gate, up), kept, strict=True):
-            graph.write(graph.identity(value), result, as_rows)
-    hidden = narrow(graph, graph.mul(activate(graph, given.activation, gate), up), graph.dtype)
+        slopes = activation_gradient(graph, given.activation, up, gate), graph.identity(activated)
+        for value, result in zip((hidden, *slopes), kept, strict=True):
+            graph.write(value, result, as_rows)
     value = add(graph, graph.matmul(hidden, w_down), given.residual and graph.rows(given.residual))
     graph.write(value, output, as_rows)
 
 
 def _declare_mlp_gradients(graph: OpGraph, wanted: dict[str, Tensor]) -> None:
     given, dtype = graph.named, graph.arguments["input"].dtype
-    x, gate, up, gradient = map(graph.rows, (given.input, given.gate, given.up, given.gradient))
+    x, hidden, gradient = map(graph.rows, (given.input, given.hidden, given.gradient))
     gradient = narrow(graph, gradient, dtype)
     pairs = ((given.w_gate, given.narrow_gate), (given.w_up, given.narrow_up), (given.w_down, given.narrow_down))
     w_gate, w_up, w_down = (_matrix(graph, as_narrowed(graph, *pair)) for pair in pairs)
     d_hidden = graph.matmul(gradient, w_down)
-    d_gate = narrow(graph, activation_gradient(graph, given.activation, graph.mul(d_hidden, up), gate), dtype)
-    activated = activate(graph, given.activation, gate)
-    d_up = narrow(graph, graph.mul(d_hidden, activated), dtype)
-    # The choice never takes d_hidden. Depending on it puts this work in that product's epilogue, which has its inputs.
-    hidden = narrow(graph, graph.binary_select(graph.mul(activated, up), d_hidden, graph.tensor_scalar(1)), dtype)
+    slopes = map(graph.rows, (given.gate_slope, given.up_slope))
+    d_gate, d_up = (narrow(graph, graph.mul(d_hidden, slope), dtype) for slope in slopes)
     for name, rows, columns in (("w_down", gradient, hidden), ("w_gate", d_gate, x), ("w_up", d_up, x)):
         if name in wanted:
             graph.write(graph.matmul(_transposed(graph, rows), columns), wanted[name], as_rows)
@@ -247,6 +245,6 @@ Gradients(
     mlp,
     _declare_mlp_gradients,
     ["input", "w_gate", "w_up", "w_down"],
-    saves={"gate": 1, "up": 2, "narrow_gate": 3, "narrow_up": 4, "narrow_down": 5},
+    saves={"hidden": 1, "gate_slope": 2, "up_slope": 3, "narrow_gate": 4, "narrow_up": 5, "narrow_down": 6},
     added="residual",
 )

@@ -192,6 +192,7 @@ _Gradients(
     saves={"output": 0, "lse": 1},
     like=in_layout_of,
     fold=fold_lse_gradient,
+    shown=3,
 )
 annotate(_gradients_of_captured, _OF_CAPTURED, MAX_TENSORS)
 of_captured = torch.library.custom_op("treadle::flex_captured_backward", _gradients_of_captured, mutates_args=())

@@ -28,6 +28,7 @@ class Gradients(GraphOp):
         fold: Makes the second result differentiable too. From (its gradient, `gradient`, *saved) it gives the
             (gradient, *saved) that have the effect of both. The first of the saved must be the first result.
         second: Does that another way: the op takes the second result's gradient, or None, under this name.
+        shown: So many results are for the caller, if that is more than the differentiable ones.
     """
 
     def __init__(
@@ -41,6 +42,7 @@ class Gradients(GraphOp):
         added: str | None = None,
         fold: Callable[..., Sequence[Tensor]] | None = None,
         second: str | None = None,
+        shown: int = 0,
     ) -> None:
         saves = saves or {}
         parameters = inspect.signature(forward.allocate).parameters
@@ -69,16 +71,13 @@ class Gradients(GraphOp):
         types |= {name: parameter.annotation for name, parameter in parameters.items()}
         annotate(allocate, types | {"wanted": list[bool]}, len(of))
         super().__init__(f"{forward.name}_backward", allocate, declare_wanted)
-        forward.differentiate(self._save, self._backward)
+        forward.differentiate(self._save, self._backward, self._differentiable, shown)
 
     def _save(self, ctx: Any, arguments: Sequence[Any], output: Any) -> None:
         results = output if isinstance(output, tuple) else (output,)
         tensors = (*arguments[: self._tensor_count], None, *results)
         ctx.save_for_backward(*[tensors[at] for at in self._saved])
         ctx.settings = arguments[self._tensor_count :]
-        if others := [each for each in results[self._differentiable :] if each is not None]:
-            ctx.mark_non_differentiable(*others)
-        ctx.set_materialize_grads(False)  # Or autograd fills a gradient for each saved result with zeros.
         if self._takes_second:
             ctx.first_shape, ctx.first_dtype = results[0].shape, results[0].dtype
 

@@ -71,10 +71,11 @@ class GraphOp:
         schema = torch.library.infer_schema(allocate, mutates_args=mutates)
         _LIBRARY.define(name + schema, tags=torch.Tag.pt2_compliant_tag)
         self.op = getattr(torch.ops.treadle, name).default
-        self._parameters = self.op._schema.arguments
-        self._mutated = [index for index, parameter in enumerate(self._parameters) if parameter.name in mutates]
+        self._kinds = {parameter.name: str(parameter.type) for parameter in self.op._schema.arguments}
+        self._mutated = [index for index, parameter in enumerate(self._kinds) if parameter in mutates]
         self._caller = core.Caller(_TORCH, self.graphs, self._build, self._dispatch, self.op)
-        self._set_rule(lambda *_: None, self._refuse_gradient)
+        count = len(self.op._schema.returns)
+        self._set_rule(autograd.Rule(lambda *_: None, self._refuse_gradient, count, count))
         _LIBRARY.impl(name, self._caller.kernel, "CompositeExplicitAutograd")
         torch.library.register_fake(self.op, allocate, lib=_LIBRARY)
         self.registered[self.op] = self
@@ -89,18 +90,23 @@ class GraphOp:
             torch.autograd.graph.increment_version([arguments[i] for i in self._mutated if arguments[i] is not None])
         return self._transformable(*arguments) if may_have_tangents else self._caller.call(arguments)
 
-    def differentiate(self, save: Callable[..., None], backward: Callable[..., Any]) -> None:
-        """As torch.library.register_autograd's setup_context and backward."""
-        torch.library.register_autograd(
-            self.op, backward, setup_context=lambda ctx, inputs, output: save(ctx, inputs, output), lib=_LIBRARY
-        )
-        self._set_rule(save, backward)
-        if any(torch._library.utils.is_tensorlist_like_type(each.type) for each in self._parameters):
-            self._caller.record = self.op
+    def differentiate(
+        self, save: Callable[..., None], backward: Callable[..., Any], differentiable: int = 1, shown: int = 0
+    ) -> None:
+        """As torch.library.register_autograd's setup_context and backward, for so many of the first results.
+
+        The other results are only for `save`, and a call may leave them out, unless they are among the first `shown`.
+        """
+        rule = autograd.Rule(save, backward, differentiable, max(shown, differentiable))
+        torch.library.register_autograd(self.op, backward, setup_context=rule.set_up, lib=_LIBRARY)
+        self._set_rule(rule)
+        if any(torch._library.utils.is_tensorlist_like_type(each.type) for each in self.op._schema.arguments):
+            self._caller.record = None
 
     def declare(self, arguments: Sequence[Any], **target: Any) -> OpGraph:
         """The graph of a call, yet to be built. `target` is pygraph's `handle` or `sm_version`."""
-        named = {each.name: _as_declared(each, value) for each, value in zip(self._parameters, arguments, strict=True)}
+        pairs = zip(self._kinds.items(), arguments, strict=True)
+        named = {name: None if value is None else _as_declared(name, kind, value) for (name, kind), value in pairs}
         graph = OpGraph(self.name, named, self.allocate(*named.values()), **target)
         if outputs := self._declare(graph, *graph.operands):
             for result, output in zip(graph.results, outputs, strict=True):
@@ -115,8 +121,6 @@ class GraphOp:
         with torch.no_grad():
             graph = self.declare(arguments, handle=_arrays.shared_handle(str(device)))
             allocators = [_allocator(each.shape, each.stride(), each.dtype, device) for each in graph.results]
-            for index, value in graph.fills.items():
-                allocators[index] = functools.partial(_filled, allocators[index], value)
             is_wanted = graph.wanted_results()
             try:
                 graph.build_operation_graph()
@@ -144,9 +148,9 @@ class GraphOp:
                 del self.graphs[next(iter(self.graphs))]
         return launch
 
-    def _set_rule(self, save: Callable[..., None], backward: Callable[..., Any]) -> None:
-        self._caller.record = autograd.recorded(self.name, self._caller.run, save, backward)
-        self._transformable = autograd.transformable(self.name, self.op, save, backward)
+    def _set_rule(self, rule: autograd.Rule) -> None:
+        self._caller.record = autograd.recorded(self.name, rule)
+        self._transformable = autograd.transformable(self.name, self.op, rule)
 
     def _dispatch(self, *arguments: Any) -> Any:
         return (self._transformable if autograd.is_transform_differentiating() else self.op)(*arguments)
@@ -155,12 +159,11 @@ class GraphOp:
         raise RuntimeError(f"{self.op} has no derivative")
 
 
-def _as_declared(parameter: Any, value: Any) -> Any:
+def _as_declared(name: str, kind: str, value: Any) -> Any:
     """The conversion and the check that the dispatcher would have made."""
-    kind = str(parameter.type)
-    if value is not None and isinstance(value, Tensor) != (kind in ("Tensor", "Optional[Tensor]")):
-        raise TypeError(f"'{parameter.name}' is a {type(value).__name__}, but must be of the type {kind}")
-    return float(value) if kind in ("float", "Optional[float]") and value is not None else value
+    if isinstance(value, Tensor) != (kind in ("Tensor", "Optional[Tensor]")):
+        raise TypeError(f"'{name}' is a {type(value).__name__}, but must be of the type {kind}")
+    return float(value) if kind in ("float", "Optional[float]") else value
 
 
 def _allocator(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
@@ -169,10 +172,6 @@ def _allocator(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype,
         return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
     allocate = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
     return functools.partial(allocate, tuple(shape), tuple(strides), dtype)
-
-
-def _filled(allocate: Callable[[], Tensor], value: float) -> Tensor:
-    return allocate().fill_(value)
 
 
 def annotate(function: Any, types: Mapping[str, Any], result_count: int) -> None:

@@ -173,8 +173,7 @@ def _options(graph: OpGraph) -> tuple[Side, Side, dict[str, Any]]:
         "diagonal_alignment": alignment.BOTTOM_RIGHT if given.bottom_right else alignment.TOP_LEFT,
         "use_padding_mask": bool(queries.options),
     }
-    lengths = {name: tensor for name, tensor in (queries.options | keys.options).items() if "max_total" not in name}
-    return queries, keys, options | lengths
+    return queries, keys, options | queries.options | keys.options
 
 
 def _declare(graph: OpGraph, *operands: Any) -> None:
@@ -192,10 +191,7 @@ def _declare(graph: OpGraph, *operands: Any) -> None:
 def _declare_gradients(graph: OpGraph, wanted: dict[str, Tensor]) -> None:
     given = graph.named
     queries, keys, options = _options(graph)
-    options["dO"], options["max_total_seq_len_q"] = (
-        queries.read(given.gradient),
-        queries.options.get("max_total_seq_len_q"),
-    )
+    options["dO"] = queries.read(given.gradient)
     options["use_deterministic_algorithm"] = given.deterministic or torch.are_deterministic_algorithms_enabled()
     if "bias" in wanted:
         options["dBias"] = graph.write(treadle.tensor(), wanted["bias"])

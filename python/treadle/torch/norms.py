@@ -29,8 +29,8 @@ def rms_norm(
 
     With a residual it normalises `input + residual`, and returns the result and that sum.
     """
-    output, stream, _ = forward(input, residual, weight, bias, normalized_shape, eps, False, activation)
-    return output if residual is None else (output, stream)
+    results = forward(input, residual, weight, bias, normalized_shape, eps, False, activation)
+    return results[0] if residual is None else results[:2]
 
 
 def layer_norm(
@@ -44,8 +44,8 @@ def layer_norm(
     activation: str | None = None,
 ) -> Any:
     """torch.nn.functional.layer_norm, with the options and results of `rms_norm`."""
-    output, stream, _ = forward(input, residual, weight, bias, normalized_shape, eps, True, activation)
-    return output if residual is None else (output, stream)
+    results = forward(input, residual, weight, bias, normalized_shape, eps, True, activation)
+    return results[0] if residual is None else results[:2]
 
 
 def _allocate_forward(
@@ -138,23 +138,22 @@ def _declare_backward(graph: OpGraph, *_: Any) -> None:
 def _save(ctx: Any, arguments: Sequence[Any], output: Sequence[Tensor]) -> None:
     input, residual, weight, bias, normalized_shape, _, _, activation = arguments
     ctx.save_for_backward(input if residual is None else output[1], output[2], weight, bias)
-    ctx.mark_non_differentiable(*output[1 if residual is None and output[1] is not None else 2 :])
-    ctx.set_materialize_grads(False)
-    ctx.settings = len(normalized_shape), activation
+    ctx.settings = len(normalized_shape), activation, residual is not None
 
 
-def _differentiate(ctx: Any, gradient: Tensor | None, d_stream: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-    needed = ctx.needs_input_grad
+def _differentiate(ctx: Any, gradient: Tensor | None, d_stream: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    needed, (*settings, has_stream) = ctx.needs_input_grad, ctx.settings
+    d_stream = d_stream if has_stream else None  # Tracing makes one up for the empty result.
     found = (d_stream, d_stream, None, None)
     if gradient is not None:
         saved = ctx.saved_tensors
         is_wider = saved[0].dtype != gradient.dtype
         wanted = [needed[0] or (needed[1] and not is_wider), needed[1] and is_wider, needed[2], needed[3]]
-        d_input, d_sum, d_weight, d_bias = backward(gradient, d_stream, *saved, *ctx.settings, wanted)
+        d_input, d_sum, d_weight, d_bias = backward(gradient, d_stream, *saved, *settings, wanted)
         found = (d_input, d_sum if is_wider else d_input, d_weight, d_bias)
-    return tuple(found[index] if is_needed else None for index, is_needed in enumerate(needed))
+    return tuple([found[index] if is_needed else None for index, is_needed in enumerate(needed)])
 
 
 forward = GraphOp("norm", _allocate_forward, _declare_forward)
 backward = GraphOp("norm_backward", _allocate_backward, _declare_backward)
-forward.differentiate(_save, _differentiate)
+forward.differentiate(_save, _differentiate, differentiable=2)

@@ -10,6 +10,9 @@ from torch import Tensor
 
 import treadle
 
+ALIGNMENT = 16
+"""Addresses that differ by a multiple of this share a graph."""
+
 
 def as_rows(tensor: Tensor, axes: int = 1) -> Tensor:
     """The view [1, rows, columns], whose columns are the last `axes` axes."""
@@ -33,7 +36,6 @@ class OpGraph(treadle.pygraph):
         self.returns_tuple = isinstance(returned, tuple)
         self.results: tuple[Tensor, ...] = returned if self.returns_tuple else () if returned is None else (returned,)
         self.tensors: list[Tensor] = []
-        self.fills: dict[int, float] = {}  # By the number of the result.
         self._numbers: dict[int, int] = {}  # From id(a PyTorch tensor) to its place in `tensors`.
         self._places: list[tuple[int, int]] = []  # For each uid, a place in `tensors` and a distance in bytes.
         self.operands = [self._operand(name, value) for name, value in arguments.items()]
@@ -66,12 +68,8 @@ class OpGraph(treadle.pygraph):
         base = target if isinstance(target, Tensor) else self.tensor_of(target)
         view = function(base)
         output.set_output(True).set_uid(self._place(base, view)).set_data_type(view.dtype)
-        output.set_alignment(self.tensor_like(view).get_alignment())
+        output.set_alignment(math.gcd(view.data_ptr(), ALIGNMENT))
         return output.set_dim(view.shape or [1]).set_stride(view.stride() or [1])
-
-    def fill_first(self, result: Tensor, value: float) -> None:
-        """For one of `results` that the graph writes only in part. It costs each call a launch."""
-        self.fills[[id(each) for each in self.results].index(id(result))] = value
 
     def wanted_results(self) -> list[bool]:
         used = {number for number, _ in self._places}
@@ -107,7 +105,10 @@ class OpGraph(treadle.pygraph):
         return self.tensor_like(view, name).set_is_pass_by_value(False).set_uid(self._place(base, view))
 
     def _place(self, base: Tensor, view: Tensor) -> int:
-        if view.numel() and view.untyped_storage().data_ptr() != base.untyped_storage().data_ptr():
-            raise ValueError(f"a tensor of the shape {tuple(base.shape)} was copied where a view of it is needed")
-        self._places.append((self._numbers[id(base)], view.data_ptr() - base.data_ptr() if view.numel() else 0))
+        offset = 0
+        if view is not base and view.numel():
+            if not torch._C._is_alias_of(view, base):
+                raise ValueError(f"a tensor of the shape {tuple(base.shape)} was copied where a view of it is needed")
+            offset = view.data_ptr() - base.data_ptr()
+        self._places.append((self._numbers[id(base)], offset))
         return len(self._places) - 1

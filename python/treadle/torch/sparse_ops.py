@@ -270,6 +270,7 @@ Gradients(
     _declare_attention_gradients,
     ("query", "key", "value", "sinks"),
     saves={"output": 0, "lse": 1},
+    shown=2,
     like=in_layout_of,
 )
 Gradients(indexer, _declare_indexer_gradients, ("query", "key", "row_terms"), like=in_layout_of)
@@ -278,5 +279,6 @@ Gradients(
     _declare_native_gradients,
     NATIVE_INPUTS,
     saves={"block_indices": 1, "branch_o": 2, "branch_stats": 3},
+    shown=2,
     like=in_layout_of,
 )

@@ -48,7 +48,12 @@ Mapping choose_mapping(const Expression& body, Block block) {
   if (shares_rows) mapping.run_axes = all_axes(rank - 1);
 
   const auto streams = std::ranges::count_if(body.operands, [&](auto& operand) { return is_major(operand, body); });
-  const bool is_small = streams <= 4 && body.terms.size() <= 64;
+  // What a run loads beside those, such as a table of rotations, takes registers too, unless the runs share it.
+  const auto is_loaded_vector = [&](const Operand& operand) {
+    return operand.role == Operand::Role::kLoad && moves_along(operand, axis_bit(rank - 1));
+  };
+  const bool is_small = streams <= 4 && body.terms.size() <= 64 &&
+                        (shares_rows || std::ranges::count_if(body.operands, is_loaded_vector) <= 3);
   if (mapping.width == 1) {
     mapping.runs = !is_small ? 2 : streams <= 2 && major_bits(body) <= 16 ? 12 : 8;
   } else {

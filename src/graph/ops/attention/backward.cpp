@@ -89,6 +89,8 @@ void lower_backward(Lowering& op, const std::shared_ptr<AttentionBackward>& atte
   }
   if (op.has("DSINK_TOKEN")) attention->d_sink = temporary(builder, row_dims(op, 1));
   if (op.has("Amax_dP")) attention->score_gradient_amax = op.destination("Amax_dP");
+  fill_padding(op, "dQ", attention->queries);
+  for (const char* port : {"dK", "dV"}) fill_padding(op, port, attention->keys);
   builder.run(attention);
   if (sums_bias) sum_into(op, "dBias", bias_parts);
   if (attention->d_sink) sum_into(op, "DSINK_TOKEN", attention->d_sink->view);
@@ -144,7 +146,7 @@ const std::string kPythonParameters =
     "dropout: (dropout_probability, SEED, OFFSET) | (DROPOUT_MASK, DROPOUT_SCALE, DROPOUT_SCALE_INV)=None, "
     "rng_dump=None, use_deterministic_algorithm: deterministic=False, ..., score_mod=None, score_mod_bprop=None, "
     "sink_token=None, dSink_token=None, cu_seq_len_q=None, cu_seq_len_kv=None, " +
-    std::string(kSparsePythonOptions) + ", dStats=None)";
+    std::string(kSparsePythonOptions) + ", dStats=None, zero_padding=None)";
 const std::string kPython = "sdpa_backward" + kPythonParameters;
 const std::string kOldPython = "scaled_dot_product_flash_attention_backward" + kPythonParameters;
 

@@ -109,13 +109,14 @@ std::vector<InputDef> with_common_inputs(std::vector<InputDef> own) {
 }
 
 std::vector<AttributeDef> with_common_attributes(std::vector<AttributeDef> own) {
-  return joined(std::move(own),
-                {attribute<bool>("alibi_mask"), attribute<bool>("padding_mask"), attribute<bool>("causal_mask"),
-                 attribute<bool>("causal_mask_bottom_right"), attribute<DiagonalAlignment_t>("diagonal_alignment"),
-                 attribute<int64_t>("sliding_window_length"), attribute<int64_t>("left_bound"),
-                 attribute<int64_t>("right_bound"), attribute<double>("dropout_probability"),
-                 attribute<int64_t>("max_total_seq_len_q"), attribute<int64_t>("max_total_seq_len_kv"),
-                 attribute<int64_t>("query_block_size"), attribute<int64_t>("key_block_size")});
+  return joined(
+      std::move(own),
+      {attribute<bool>("alibi_mask"), attribute<bool>("padding_mask"), attribute<bool>("causal_mask"),
+       attribute<bool>("causal_mask_bottom_right"), attribute<DiagonalAlignment_t>("diagonal_alignment"),
+       attribute<int64_t>("sliding_window_length"), attribute<int64_t>("left_bound"), attribute<int64_t>("right_bound"),
+       attribute<double>("dropout_probability"), attribute<int64_t>("max_total_seq_len_q"),
+       attribute<int64_t>("max_total_seq_len_kv"), attribute<int64_t>("query_block_size"),
+       attribute<int64_t>("key_block_size"), attribute<bool>("zero_padding")});
 }
 
 std::vector<std::string_view> with_common_setters(const std::vector<std::string_view>& own) {
@@ -129,6 +130,7 @@ std::vector<std::string_view> with_common_setters(const std::vector<std::string_
                  "set_cu_seq_len_kv(CU_SEQ_LEN_KV)",
                  "set_max_total_seq_len_q(max_total_seq_len_q)",
                  "set_max_total_seq_len_kv(max_total_seq_len_kv)",
+                 "set_zero_padding(zero_padding)",
                  "set_diagonal_alignment(diagonal_alignment)",
                  "set_diagonal_band_left_bound(left_bound)",
                  "set_sliding_window_length(left_bound)",

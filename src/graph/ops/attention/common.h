@@ -43,6 +43,9 @@ TokenTensor token_input(Lowering& op, std::string_view port);
 TokenTensor token_output(Lowering& op, std::string_view port);
 std::optional<TokenTensor> optional_token_output(Lowering& op, std::string_view port);
 
+/// With `zero_padding`, for a ragged output, if the node has it. It must come before the attention.
+void fill_padding(Lowering& op, std::string_view port, const SequenceLengths& lengths);
+
 /// The product of those of these one-element inputs that the node has, in fp32.
 Value product_of(Lowering& op, std::initializer_list<std::string_view> ports);
 

@@ -55,6 +55,8 @@ void lower_forward(Lowering& op, const std::shared_ptr<AttentionForward>& attent
   attention->stats_use_log2 = op.flag("stats_use_log2");
   if (op.has("Amax_S")) attention->probability_amax = op.destination("Amax_S");
   if (op.has("Amax_O")) attention->output_amax = op.destination("Amax_O");
+  fill_padding(op, "O", attention->queries);
+  fill_padding(op, "Stats", attention->queries);
   op.builder().run(attention);
   if (has_rounded_stats(op)) op.out("Stats", op.builder().load(attention->stats->view));
 }
@@ -101,7 +103,7 @@ const std::string kPythonParameters =
     "implementation=AUTO, score_max: Max=None, score_sum_exp: Sum_exp=None, sink_token=None, unfuse_fma=False, "
     "cu_seq_len_q=None, cu_seq_len_kv=None, max_total_seq_len_q=None, max_total_seq_len_kv=None, "
     "stats_use_log2=False, " +
-    std::string(kSparsePythonOptions) + ")";
+    std::string(kSparsePythonOptions) + ", zero_padding=None)";
 const std::string kPython = "sdpa" + kPythonParameters;
 const std::string kOldPython = "scaled_dot_product_flash_attention" + kPythonParameters;
 

@@ -60,10 +60,12 @@ const std::string kPythonOptions =
     std::string(kSparsePythonOptions);
 const std::string kPython = "hstu_attention(q, k, v, " + kPythonOptions +
                             ", paged_attention_k_table: PAGE_TABLE_K=None, paged_attention_v_table: PAGE_TABLE_V=None, "
-                            "paged_attention_max_seq_len_kv: max_seq_len_kv=None, ...)";
+                            "paged_attention_max_seq_len_kv: max_seq_len_kv=None, ..., "
+                            "max_total_seq_len_q=None, max_total_seq_len_kv=None, zero_padding=None)";
 const std::string kBackwardPython = "hstu_attention_backward(q, k, v, dO, " + kPythonOptions +
                                     ", dBias=None, max_total_seq_len_q=None, "
-                                    "use_deterministic_algorithm: deterministic=False, ...)";
+                                    "use_deterministic_algorithm: deterministic=False, ..., "
+                                    "max_total_seq_len_kv=None, zero_padding=None)";
 
 }  // namespace
 }  // namespace sdpa

@@ -1,8 +1,10 @@
 // From the options of an attention op to its anchor.
 #include <algorithm>
 #include <bit>
+#include <limits>
 #include <numbers>
 
+#include "graph/anchors/padding.h"
 #include "graph/ops/attention/common.h"
 
 namespace treadle::sdpa {
@@ -80,6 +82,24 @@ TokenTensor token_output(Lowering& op, std::string_view port) {
 
 std::optional<TokenTensor> optional_token_output(Lowering& op, std::string_view port) {
   return op.has(port) ? std::optional(token_output(op, port)) : std::nullopt;
+}
+
+void fill_padding(Lowering& op, std::string_view port, const SequenceLengths& lengths) {
+  if (!op.flag("zero_padding") || !op.has(port) || !op.tensor(port).ragged_offset || op.tensor(port).is_virtual) return;
+  const char* const total = port == "dK" || port == "dV" ? "max_total_seq_len_kv" : "max_total_seq_len_q";
+  const auto fill = std::make_shared<PaddingFill>();
+  fill->tensor = token_output(op, port);
+  fill->lengths = lengths;
+  fill->tokens = op.get_or<int64_t>(total, -1);
+  if (fill->tokens == 0) return;
+  if (fill->tokens < 0 || fill->tensor.view.strides[kTokenAxis] <= 0 ||
+      (port == "Stats" && fill->tensor.view.dtype != Dtype::kFloat32)) {
+    op.fail(Status::INVALID_VALUE,
+            "zero_padding needs {}, the tokens that {} has room for, a positive stride between them, and Stats in fp32",
+            total, op.describe(port));
+  }
+  if (port == "Stats") fill->bits = std::bit_cast<uint32_t>(-std::numeric_limits<float>::infinity());
+  op.builder().run(fill);
 }
 
 Value product_of(Lowering& op, std::initializer_list<std::string_view> ports) {
