@@ -94,9 +94,11 @@ class Pipeline {
     oldest_ = next_ = position % kStages;
   }
 
+ protected:
+  TREADLE_DEVICE uint32_t empty(int stage) const { return full(kStages + stage); }
+
  private:
   TREADLE_DEVICE uint32_t full(int stage) const { return barriers_ + stage * 8; }
-  TREADLE_DEVICE uint32_t empty(int stage) const { return full(kStages + stage); }
 
   TREADLE_DEVICE void locate() {
     if constexpr (kCounts) {
@@ -122,6 +124,24 @@ class Pipeline {
   int oldest_ = 0;
   uint32_t parity_ = 0;
   uint32_t count_ = 0;
+};
+
+// For stages that threads load and store themselves. Each of them arrives, because compute-sanitizer's racecheck does
+// not see that one lane speaks for its warp.
+template <int kStages, int kConsumerWarps>
+struct ThreadPipeline : Pipeline<kStages, kConsumerWarps * kWarpThreads> {
+  TREADLE_DEVICE explicit ThreadPipeline(uint32_t address) : ThreadPipeline::Pipeline(address) {}
+
+  TREADLE_DEVICE void commit(Stage stage) const { arrive(stage.full); }
+  TREADLE_DEVICE void release(int stage) const { arrive(this->empty(stage)); }
+  void release_oldest() = delete;
+
+ private:
+  // The condition always holds. Around an arrival that has none, ptxas spills in the kernels that use this.
+  static TREADLE_DEVICE void arrive(uint32_t barrier) {
+    ptx::sync_warp();
+    if (ptx::cluster_rank() >= 0) ptx::mbarrier_arrive(barrier);
+  }
 };
 
 }  // namespace treadle::kernels

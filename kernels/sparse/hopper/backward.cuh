@@ -63,7 +63,7 @@ class BackwardConsumer {
   }
 
  private:
-  static TREADLE_DEVICE void meet() { ptx::barrier_sync(1, kBackwardConsumers * kWarpgroupThreads); }
+  static TREADLE_DEVICE void meet() { ptx::barrier_sync_unaligned(1, kBackwardConsumers * kWarpgroupThreads); }
 
   template <class Tile>
   static TREADLE_DEVICE auto panel_of(Tile tile, int panel) {

@@ -120,7 +120,7 @@ class KeyRing {
   using KeyTiles = Staged<SharedTile<T, kKeys, Config::kFeatures>, kStages>;
   using ValueTiles = Staged<SharedTile<T, kKeys, Config::kValueFeatures>, Config::kSharesValues ? 0 : kStages>;
   using Numbers = Staged<SharedArray<int, kKeys>, kStages>;
-  using Pipe = Pipeline<kStages, kConsumers * kWarpgroupWarps>;
+  using Pipe = ThreadPipeline<kStages, kConsumers * kWarpgroupWarps>;
 
  public:
   /// It ends with things that are small, so take every other tile first.
@@ -130,7 +130,7 @@ class KeyRing {
         numbers_(allocator.take<Numbers>()),
         pipe_(allocator.take<Pipe>()) {}
 
-  TREADLE_DEVICE void initialize() const { pipe_.initialize(kWarpgroupThreads + kWarpgroupWarps); }
+  TREADLE_DEVICE void initialize() const { pipe_.initialize(2 * kWarpgroupThreads); }
 
   /// Each thread gives the key of its looked_up_row.
   TREADLE_DEVICE void fill(const Problem& p, const KeyAndValueRows& rows, int key) {
@@ -150,8 +150,7 @@ class KeyRing {
     ptx::copy_async_arrive(stage.full);
     // That arrival does not publish ordinary stores.
     if (ptx::lane_index() < kKeys / kWarpgroupWarps) numbers_[stage].store(looked_up_row<kKeys>(), number);
-    ptx::sync_warp();
-    if (ptx::lane_index() == 0) pipe_.commit(stage);
+    pipe_.commit(stage);
   }
 
   /// The producer must not exit while its copies are in flight.

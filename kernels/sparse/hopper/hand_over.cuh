@@ -13,7 +13,7 @@ class HandOver {
   using Step = Vec<uint32_t, 4>;
   using Steps = SharedArray<Step, Probabilities::kSteps * kWarpgroupThreads>;
   using Factors = SharedArray<RowFactors, kWarpgroupThreads>;
-  using Pipe = Pipeline<1, kWarpgroupWarps>;
+  using Pipe = ThreadPipeline<1, kWarpgroupWarps>;
   static_assert(Steps::kBytes + Factors::kBytes == hand_over_bytes(kKeys));
 
  public:
@@ -23,7 +23,7 @@ class HandOver {
   TREADLE_DEVICE explicit HandOver(uint32_t address)
       : steps_{address}, factors_{address + Steps::kBytes}, pipe_(factors_.address + Factors::kBytes) {}
 
-  TREADLE_DEVICE void initialize() const { pipe_.initialize(kWarpgroupWarps); }
+  TREADLE_DEVICE void initialize() const { pipe_.initialize(kWarpgroupThreads); }
 
   TREADLE_DEVICE void send(RowFactors factors, const Probabilities* probabilities = nullptr) {
     const Stage stage = pipe_.acquire();
@@ -31,8 +31,7 @@ class HandOver {
 #pragma unroll
     for (int step = 0; probabilities && step < Probabilities::kSteps; ++step)
       steps_.store(place_of(step), bit_cast<Step>(probabilities->steps[step]));
-    ptx::sync_warp();
-    if (ptx::lane_index() == 0) pipe_.commit(stage);
+    pipe_.commit(stage);
   }
 
   TREADLE_DEVICE RowFactors receive(Probabilities* probabilities = nullptr) {

@@ -92,7 +92,7 @@ class TileUnion {
     TileUnion block(params.fixed);
     if (ptx::thread_index() == 0) {
       block.ring_.initialize();
-      block.list_pipe_.initialize(kConsumers);
+      block.list_pipe_.initialize(kConsumers * kWarpThreads);
     }
     publish_barriers();
     ptx::launch_dependents();
@@ -178,8 +178,7 @@ class TileUnion {
     const Range keys = tile.list(p_, p_.lists).keys_from(ptx::lane_index() * kKeys, kKeys);
     const Stage stage = list_pipe_.acquire();
     lists_[warp_].store(ptx::lane_index(), tile.heads > 0 && keys.size() > 0 ? keys.end - 1 : kAbsent);
-    ptx::sync_warp();
-    if (ptx::lane_index() == 0) list_pipe_.commit(stage);
+    list_pipe_.commit(stage);
   }
 
   TREADLE_DEVICE void consume(const Scalars& scalars) {
@@ -226,7 +225,7 @@ class TileUnion {
   Lists lists_ = shared_.take<Lists>();
   Labels labels_ = shared_.take<Labels>();
   Ring ring_ = shared_.take<Ring>();
-  Pipeline<1, 1> list_pipe_ = shared_.take<Pipeline<1, 1>>();
+  ThreadPipeline<1, 1> list_pipe_ = shared_.take<ThreadPipeline<1, 1>>();
 };
 
 }  // namespace treadle::kernels::attention::listed

@@ -6,6 +6,7 @@ namespace treadle::kernels::ptx {
 
 void sync_block();
 void barrier_sync(int id, int threads);
+inline void barrier_sync_unaligned(int id, int threads) { barrier_sync(id, threads); }
 void barrier_arrive(int id, int threads);
 
 void cluster_arrive();
