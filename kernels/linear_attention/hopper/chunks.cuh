@@ -11,6 +11,7 @@
 #include "attention/hopper/loader.cuh"
 #include "linear_attention/hopper/params.h"
 #include "linear_attention/sequences.cuh"
+#include "primitives/mma.cuh"
 #include "primitives/packed_runs.cuh"
 #include "primitives/wgmma.cuh"
 
@@ -44,10 +45,9 @@ TREADLE_DEVICE attention::hopper::RowRun rows_of(const MappedTokens& tensor, con
 /// One thread calls this. Tokens beyond the sequence and features beyond the tensor arrive as zeros.
 template <class Tile>
 TREADLE_DEVICE void load_chunk(Tile tile, const MappedTokens& tensor, const Chunk& chunk, int head, uint32_t barrier,
-                               int first_feature = 0) {
+                               int first_feature = 0, ptx::CacheHint hint = ptx::CacheHint::kNormal) {
   rows_of(tensor, chunk)
-      .load(tile, tensor.sharers.quotient(head), chunk.index * kChunkTokens, barrier, ptx::CacheHint::kNormal,
-            first_feature);
+      .load(tile, tensor.sharers.quotient(head), chunk.index * kChunkTokens, barrier, hint, first_feature);
 }
 
 template <class Tile>
@@ -69,7 +69,9 @@ TREADLE_DEVICE void store_chunk(Tile tile, const Tokens& tensor, const Chunk& ch
     vectors[i / kRowsPerPass] = ptx::load_shared<Vector>(tile.address_of(row + i, column));
 #pragma unroll
   for (int i = 0; i < kChunkTokens; i += kRowsPerPass) {
-    if (row + i < rows) store_vector(tensor.data, offset + i * tensor.token_stride, vectors[i / kRowsPerPass]);
+    auto* place =
+        reinterpret_cast<Vector*>(static_cast<typename Tile::Element*>(tensor.data) + offset + i * tensor.token_stride);
+    if (row + i < rows) ptx::store_global_streaming(place, vectors[i / kRowsPerPass]);
   }
 }
 
@@ -127,6 +129,28 @@ TREADLE_DEVICE Accumulator<kColumns> along_rows(Vector vector) {
   });
 }
 
+/// A warp's 16 rows of `a` times the same rows of `b`.
+template <bool kAreSame = false, class Tile>
+TREADLE_DEVICE void add_row_products(Accumulator<16>& sums, Tile a, Tile b) {
+#pragma unroll
+  for (int step = 0; step < Tile::kColumns / 16; ++step) {
+    uint32_t left[4], other[4];
+    ptx::load_matrices(left, detail::step_address(a, step));
+    if constexpr (!kAreSame) ptx::load_matrices(other, detail::step_address(b, step));
+    const auto& right = kAreSame ? left : other;
+    mma::add_step<typename Tile::Element>(sums, 0, left, {{right[0], right[2], right[1], right[3]}});
+  }
+}
+
+/// In the thread's two rows.
+TREADLE_DEVICE Pair diagonal_of(const Accumulator<16>& sums) {
+  const int row = ptx::lane_index() / kLanesPerRow;
+  return make_vec<2>([&](int half) {
+    const float even = sums[6 * half], odd = sums[6 * half + 1];
+    return ptx::shuffle(row % 2 == 0 ? even : odd, row * kLanesPerRow + row / 2);
+  });
+}
+
 // ---- Records ----
 
 /// Without a swizzle, one register of a warp's fragment is 128 contiguous bytes. So such a tile goes straight from
@@ -173,7 +197,7 @@ struct ToGlobal {
   /// A constant `further` goes into the instruction, as it could not if it were added in 32 bits.
   template <class T>
   TREADLE_DEVICE void operator()(uint32_t address, T value, int further = 0) const {
-    ptx::store_global(reinterpret_cast<T*>(base + address + further), value);
+    ptx::store_global_streaming(reinterpret_cast<T*>(base + address + further), value);
   }
 };
 

@@ -116,7 +116,7 @@ class Scan {
         stage.full, (needs_keys + needs_queries) * KeyTile::kBytes + kSlices * ValueTile::kBytes + record_bytes);
     if (needs_keys) load_chunk(k_[stage], p_.keys, chunk, head_, stage.full);
     if (needs_queries) load_chunk(q_[stage], p_.queries, chunk, head_, stage.full);
-    load_chunk(values_[stage], pass.values, chunk, head_, stage.full, first_row_);
+    load_chunk(values_[stage], pass.values, chunk, head_, stage.full, first_row_, ptx::CacheHint::kEvictFirst);
     if constexpr (!Config::kSolves)
       ptx::bulk_load(records_[stage].address, p_.records + chunk.entry(p_, head_) * Record<Config>::kBytes,
                      record_bytes, stage.full);

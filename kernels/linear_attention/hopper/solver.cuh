@@ -107,24 +107,11 @@ class Solver {
     return to_floats(load_operand(tile.template columns<kSlice>(first)));
   }
 
-  /// Of each of the thread's rows of `a` with the same row of `b`: the diagonal of a warp's product of 16 x 16.
   template <bool kAreSame = false>
   static TREADLE_DEVICE Pair row_products(Tile a, Tile b) {
-    float sums[2][4] = {};
-#pragma unroll
-    for (int step = 0; step < Config::kColumns / 16; ++step) {
-      uint32_t left[4], other[4];
-      ptx::load_matrices(left, detail::step_address(a, step));
-      if constexpr (!kAreSame) ptx::load_matrices(other, detail::step_address(b, step));
-      const auto& right = kAreSame ? left : other;
-      ptx::mma<T>(sums[0], left, {right[0], right[2]});
-      ptx::mma<T>(sums[1], left, {right[1], right[3]});
-    }
-    const int row = ptx::lane_index() / kLanesPerRow;
-    return make_vec<2>([&](int half) {
-      const float even = sums[half][2 * half], odd = sums[half][2 * half + 1];
-      return ptx::shuffle(row % 2 == 0 ? even : odd, row * kLanesPerRow + row / 2);
-    });
+    Accumulator<16> sums{};
+    add_row_products<kAreSame>(sums, a, b);
+    return diagonal_of(sums);
   }
 
   TREADLE_DEVICE void measure(Tile q, Tile k) {

@@ -67,14 +67,23 @@ bool Chunked::fills_its_chunks() const {
   return recurrence_.sequences.tokens >= kLeastTokensPerSlot * slots();
 }
 
-double Chunked::walk_microseconds(ScanOptions options, int walks) const {
-  // From counts of instructions and of tensor-core clocks.
-  constexpr double kBlockStart = 2.5, kStep = 0.9, kSecondSlice = 0.5, kSolvingStep = 1.9;
-  const double step = std::max(kStep + (options.slices - 1) * kSecondSlice, options.solves ? kSolvingStep : 0) /
-                      (shape_.erases ? 1 : 2);
+double Chunked::walk_microseconds(ScanOptions options, int walks, double bytes) const {
+  // Measured on an H100. A walk for gradients also stores its states.
+  constexpr double kBlockStart = 2.5, kStep = 1.15, kSecondSlice = 0.6, kSolvingStep = 4, kForGradients = 1.35;
+  constexpr double kPlainStep = 0.85, kPlainSolvingStep = 1.75;  // Without erasing.
+  constexpr double kBytesPerMicrosecond = 2.6e6;
+  const double walking = (shape_.erases ? kStep : kPlainStep) + (options.slices - 1) * kSecondSlice;
+  const double solving = shape_.erases ? kSolvingStep : kPlainSolvingStep;
+  const double step = options.solves ? solving : walking * (walks > 1 ? kForGradients : 1);
   const auto chunks =
       static_cast<double>(ceil_div(recurrence_.sequences.tokens, recurrence_.sequences.count * hopper::kChunkTokens));
-  return static_cast<double>(ceil_div(walks * scan_blocks(options), sm_count_)) * (kBlockStart + chunks * step);
+  const int64_t blocks = walks * scan_blocks(options);
+  const auto wave_of = [&](int64_t some) {
+    const double share = static_cast<double>(some) / static_cast<double>(blocks);
+    return some == 0 ? 0 : kBlockStart + std::max(chunks * step, share * bytes / kBytesPerMicrosecond);
+  };
+  const int64_t full_waves = blocks / sm_count_;
+  return static_cast<double>(full_waves) * wave_of(sm_count_) + wave_of(blocks % sm_count_);
 }
 
 int64_t Chunked::scan_blocks(ScanOptions options) const {

@@ -35,8 +35,8 @@ class Chunked {
   int64_t slots() const;
   /// Whether the chunks are full enough for scratch memory to be in proportion to the tokens.
   bool fills_its_chunks() const;
-  /// An estimate for so many walks along each sequence, were memory no limit.
-  double walk_microseconds(ScanOptions options, int walks) const;
+  /// An estimate for so many walks along each sequence, which move `bytes` in all.
+  double walk_microseconds(ScanOptions options, int walks, double bytes) const;
   int scan_shared_bytes(ScanOptions options) const;
 
   /// The tensor, or a copy if TMA cannot read it.

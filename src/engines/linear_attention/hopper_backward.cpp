@@ -85,14 +85,14 @@ Offer offer(const Step& step, const Target& target) {
     return decline("the sequences are too short to be taken in chunks");
 
   Offer result;
-  // Scratch memory is written once and read once or twice; the tokens are read by each of the three kernels.
+  // The walks move about this much, and so do the other two kernels together.
   const double bytes =
-      2 * static_cast<double>(problem.scratch_bytes()) + 3 * bytes_in({anchor->q, anchor->k, anchor->v, anchor->d_o});
+      static_cast<double>(problem.scratch_bytes()) + 2 * bytes_in({anchor->q, anchor->k, anchor->v, anchor->d_o});
   for (ScanOptions options{anchor->is_batch_invariant ? problem.slices() : 1}; options.slices <= problem.slices();
        ++options.slices) {
     result.candidates.push_back(
         {.name = format("rows{}", options.slices * hopper::kSlice),
-         .microseconds = bytes / attention::kBytesPerMicrosecond + problem.walk_microseconds(options, 2),
+         .microseconds = bytes / attention::kBytesPerMicrosecond + problem.walk_microseconds(options, 2, bytes),
          .scratch_bytes = problem.scratch_bytes(),
          .shared_bytes = std::max(backward.shared_bytes(), problem.scan_shared_bytes(options)),
          .emit = [=] { return backward.emit(options); }});

@@ -14,7 +14,7 @@ double microseconds(const LinearAttention& anchor, const Chunked& problem, ScanO
   const auto scratch = static_cast<double>(problem.scratch_bytes());
   const double preparation =
       options.solves ? 0 : kLaunch + (bytes_in({anchor.q, anchor.k, anchor.log_decay}) + scratch) * per_byte;
-  return preparation + kLaunch + std::max(problem.walk_microseconds(options, 1), (tokens + scratch) * per_byte);
+  return preparation + kLaunch + problem.walk_microseconds(options, 1, tokens + scratch);
 }
 
 Candidate candidate_for(const LinearAttention& anchor, Chunked problem, ScanOptions options) {

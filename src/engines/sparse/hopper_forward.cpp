@@ -77,12 +77,14 @@ class ForwardPlan {
   Candidate candidate(const Target& target) const {
     constexpr double kMergeMicroseconds = 6;
     constexpr double kBytesPerSmMicrosecond = 4e4;
-    constexpr double kTypicalShare = 0.7;  // Of the longest sequence.
+    constexpr double kTypicalShare = 0.7;        // Of the longest sequence.
+    constexpr double kSplitListSlowdown = 1.25;  // Blocks that are far apart share less in L2.
     const int64_t streamed = key_blocks() * tiling_.operands.stage_bytes(tiling_.keys);
     const double tile = static_cast<double>(streamed * tiling_.blocks_per_sm) / kBytesPerSmMicrosecond;
     const bool may_be_unequal = lists_ == nullptr && attention_.keys.values && attention_.batches() > 1;
     const double rounds = static_cast<double>(tiles()) / static_cast<double>(room_);
-    const double busiest = split_ ? rounds * (may_be_unequal ? kTypicalShare : 1) : std::ceil(rounds);
+    const double share = may_be_unequal ? kTypicalShare : lists_ != nullptr ? kSplitListSlowdown : 1;
+    const double busiest = split_ ? rounds * share : std::ceil(rounds);
     return {.name = format("64x{}{}", tiling_.keys, split_ ? "_split" : ""),
             .microseconds = roofline_microseconds(0, 0, target) + busiest * tile + (split_ ? kMergeMicroseconds : 0),
             .scratch_bytes = scratch_.bytes(),
