@@ -23,7 +23,7 @@ struct ForcedColumns {
   TREADLE_HOST_DEVICE uint32_t rank_of(int column, int columns, uint32_t rank) const {
     constexpr uint32_t kInfiniteRank = 0xFF800000, kSpare = ~kInfiniteRank - 1;
     const uint32_t forced = kInfiniteRank + 1 + min(uint32_t(column), kSpare);
-    return (column < first) | (column >= columns - last) ? forced : rank;
+    return ((column < first) | (column >= columns - last)) ? forced : rank;
   }
 };
 
