@@ -67,7 +67,9 @@ class Stock:
         return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
     @staticmethod
-    def moe_mlp(x, w_up, w_down, ids, weights):
+    def routed_moe_mlp(x, w_router, w_up, w_down, top):
+        scores, ids = functional.linear(x, w_router).topk(top)
+        weights = scores.softmax(1)
         experts, order = ids.flatten().sort(stable=True)
         ends = torch.searchsorted(experts, torch.arange(len(w_up), device=DEVICE), right=True, out_int32=True)
         gate, up = torch._grouped_mm(x[order // ids.shape[1]], w_up.to(x.dtype).mT, ends).chunk(2, 1)
@@ -114,8 +116,7 @@ class Block(nn.Module):
         x, stream = ops.rms_norm(x, (SIZES.width,), self.mlp_gain, EPSILON, residual=stream)
         if not self.has_experts:
             return ops.gated_mlp(x, self.gate, self.up, self.down), stream
-        scores, ids = ops.linear(x.flatten(0, 1), self.router).topk(SIZES.chosen)
-        return ops.moe_mlp(x.flatten(0, 1), self.up, self.down, ids, scores.softmax(1)).view_as(x), stream
+        return ops.routed_moe_mlp(x.flatten(0, 1), self.router, self.up, self.down, SIZES.chosen).view_as(x), stream
 
 
 class Head(nn.Module):

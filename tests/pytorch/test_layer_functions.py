@@ -5,7 +5,15 @@ import math
 import pytest
 import torch
 from torch.nn import functional
-from torch_cases import Maker, assert_close, assert_matches, plain_grouped, plain_rope, results_and_gradients
+from torch_cases import (
+    Maker,
+    assert_close,
+    assert_matches,
+    plain_experts,
+    plain_grouped,
+    plain_rope,
+    results_and_gradients,
+)
 
 import treadle
 import treadle.torch as ours
@@ -59,6 +67,16 @@ def test_rows_in_no_group_are_not_read_and_give_zeros(make, sizes):
     assert_matches(
         lambda *t: ours.grouped_mm(*t, offs=ends), lambda *t: plain_grouped(*t, ends), a, b, upstream=[upstream]
     )
+
+
+@pytest.mark.parametrize("top", [1, 3])
+def test_a_router_may_choose_one_expert_or_all(make, top):
+    def reference(x, w_router, w_up, w_down):
+        scores, ids = (x @ w_router.T).topk(top)
+        return plain_experts(x, w_up, w_down, ids, scores.softmax(1))
+
+    tensors = make(9, 64), make(3, 64, scale=1 / 8), make(3, 32, 64, scale=1 / 8), make(3, 64, 16, scale=1 / 4)
+    assert_matches(lambda *t: ours.routed_moe_mlp(*t, top), reference, *tensors)
 
 
 def test_the_other_forms_of_grouped_mm(make):
@@ -192,6 +210,8 @@ def test_the_originals_functions(make):
         (lambda m: ours.linear(m(2, 8), m(4, 8), activation="swish"), "must be one of relu"),
         (lambda m: ours.fp8_linear(m(2, 8), m(4, 8).to(torch.float8_e4m3fn)), "needs a weight_scale"),
         (lambda m: ours.gated_mlp(m(2, 8), m(4, 8), m(5, 8), m(8, 4)), "w_up has the shape"),
+        (lambda m: ours.routed_moe_mlp(m(2, 8), m(3, 8), m(3, 4, 8), m(3, 8, 2), 4), "top is 4"),
+        (lambda m: ours.softmax_cross_entropy(m(2, 8), m(2)), "must be int32 or int64"),
         (lambda m: ours.rms_norm(m(2, 8), (4,)), "input has the shape"),
         (lambda m: ours.rope(m(2, 8), m.constant(2, 8), m.constant(2, 8)), "one value for each pair"),
         (lambda m: ours.rope(m(2, 8), m(2, 4), m(2, 4)), "no gradient for cos"),

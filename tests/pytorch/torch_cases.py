@@ -120,6 +120,11 @@ def plain_experts(x, w_up, w_down, ids, weights):
     return torch.einsum("tkn,tkdn,tk->td", functional.silu(gate) * value, w_down[ids], weights)
 
 
+def plain_routed(x, w_router, w_up, w_down):
+    scores, ids = (logits := x @ w_router.T).topk(2)
+    return plain_experts(x, w_up, w_down, ids, scores.softmax(1)), logits
+
+
 def plain_rope(x, cos, sin):
     turned = torch.complex(*x.chunk(2, -1)) * torch.complex(cos, sin)
     return torch.cat([turned.real, turned.imag], -1)
@@ -220,6 +225,19 @@ CASES = {
             make(5, 64, 48, scale=1 / 7),
             make.constant(n, 5).topk(2).indices,
             make(n, 2),
+        ),
+    ),
+    "routed_moe_mlp": Case(
+        lambda *t: ours.routed_moe_mlp(*t, 2, return_logits=True),
+        plain_routed,
+        # Rounding them to bf16, as autocast does, must not change a choice.
+        lambda make, n: (
+            *(
+                make.constant(rows, 64, scale=scale).bfloat16().to(make.dtype).requires_grad_()
+                for rows, scale in ((n, 1), (5, 1 / 8))
+            ),
+            make(5, 96, 64, scale=1 / 8),
+            make(5, 64, 48, scale=1 / 7),
         ),
     ),
     "rms_norm": Case(

@@ -12,6 +12,7 @@ from .loss import softmax_cross_entropy
 from .masked_attention import block_map_of_intervals, block_map_of_lists, block_sparse_attention, hstu_attention
 from .norms import layer_norm, rms_norm
 from .rotary import rope
+from .router import routed_moe_mlp
 from .sparse import (
     deepseek_sparse_attention,
     indexer_scores,
@@ -55,6 +56,7 @@ __all__ = [
     "paged_attention",
     "rms_norm",
     "rope",
+    "routed_moe_mlp",
     "scaled_dot_product_attention",
     "softmax_cross_entropy",
     "sparse_attention",

@@ -30,7 +30,7 @@ def moe_mlp(x: Tensor, w_up: Tensor, w_down: Tensor, expert_ids: Tensor, expert_
     return output
 
 
-def _allocate_layer(
+def room_for_layer(
     x: Tensor, w_up: Tensor, w_down: Tensor, expert_ids: Tensor, expert_weights: Tensor, keeps: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     saved = x.new_empty((expert_ids.numel(), 3 * w_down.shape[-1]) if keeps else 0)
@@ -54,7 +54,7 @@ def _declare_layer_gradients(graph: OpGraph, wanted: dict[str, Tensor]) -> None:
             graph.write(found, wanted[name])
 
 
-layer = GraphOp("moe_mlp", _allocate_layer, _declare_layer)
+layer = GraphOp("moe_mlp", room_for_layer, _declare_layer)
 Gradients(layer, _declare_layer_gradients, _TRAINED, saves={"saved": 1, "narrow_up": 2, "narrow_down": 3})
 
 
