@@ -24,8 +24,8 @@ PlanList::PlanList(PlanRequest request) : request_(std::move(request)), vendors_
   leading_ = ours;
   const Tuning tuning = find_tuning(request_);
   tuning_remark_ = tuning.remark;
-  const bool vendors_lead =
-      ours.empty() || (vendor_use_for(request_) == VendorUse::kRanked && vendors_could_beat(*ours.front()));
+  const bool vendors_lead = ours.empty() || (vendor_use_for(request_) == VendorUse::kRanked &&
+                                             vendors_could_beat(*ours.front(), request_.filters));
   has_vendor_plans_ = vendors_lead || vendor_of_plan(tuning.winner) != nullptr;
   if (has_vendor_plans_) {
     const Plans theirs = vendors_.suggest();

@@ -16,6 +16,23 @@ constexpr size_t kMaxPlansOfVendor = 12;
 
 bool is_open_source(HeurMode_t mode) { return mode == HeurMode_t::OPENSOURCE; }
 
+/// The layers on which cuDNN beats the Hopper kernels, as measured on an H100.
+bool suits_cudnn_better(const Convolution& convolution, const Filters& filters) {
+  constexpr int64_t kNarrowGroup = 32, kBeyondCacheBytes = 32 << 20, kProductsPerByte = 300;
+  const ConvolutionGeometry& geometry = convolution.geometry;
+  const int64_t channels = geometry.filter[1], results = geometry.filter[0] / geometry.groups;
+  // It has kernels of their own for narrow square groups, which leave most of our tiles empty.
+  if (geometry.groups > 1) return channels == results && channels > 1 && channels <= kNarrowGroup;
+  if (convolution.pass != Convolution::Pass::kWeightGradient) return false;
+  // Ours never round to TF32, since wgmma cannot transpose it.
+  if (convolution.a.dtype == Dtype::kFloat32) return filters.allows_rounding();
+  // Sums over many pixels, of too few products to hide the memory.
+  const int64_t pixels = volume(geometry.result) / results;
+  return geometry.taps() == 1 && convolution.a.strides[1] == 1 && is_16_bit_float(convolution.a.dtype) &&
+         bytes_of(convolution.a.dtype, pixels * (channels + results)) > kBeyondCacheBytes &&
+         channels * results < kProductsPerByte * (channels + results);
+}
+
 }  // namespace
 
 VendorUse vendor_use_for(const PlanRequest& request) {
@@ -23,14 +40,17 @@ VendorUse vendor_use_for(const PlanRequest& request) {
   return request.placement.device < 0 || wants_ours ? VendorUse::kOff : vendor_use();
 }
 
-bool vendors_could_beat(const Plan& plan) {
+bool vendors_could_beat(const Plan& plan, const Filters& filters) {
   const Schedule& schedule = plan.schedule();
   const auto is_tuned = [](const Choice& choice) { return choice.engine->family != Engine::Family::kGeneric; };
   int64_t convolutions = 0;
   for (const ScheduledStep& step : schedule.steps) {
     if (step.step.anchors.empty()) continue;
     if (!schedule.target.is_hopper() || std::ranges::none_of(step.choices, is_tuned)) return true;
-    convolutions += step.step.anchor<Convolution>() != nullptr ? 1 : 0;
+    if (const auto* convolution = step.step.anchor<Convolution>()) {
+      if (suits_cudnn_better(*convolution, filters)) return true;
+      ++convolutions;
+    }
   }
   // A convolution without a kernel of its own has its windows written out.
   return convolutions <

@@ -9,7 +9,7 @@ namespace treadle {
 VendorUse vendor_use_for(const PlanRequest& request);
 
 /// Whether a library is likely to beat this plan of ours.
-bool vendors_could_beat(const Plan& plan);
+bool vendors_could_beat(const Plan& plan, const Filters& filters);
 
 /// It asks a library, and so loads it, only when a call needs the answer. Safe from several threads.
 class VendorPlans {
