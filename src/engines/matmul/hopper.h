@@ -43,6 +43,7 @@ struct Form {
   double line_microseconds = 0;  ///< What the loader takes for a line of one stage, if it is slower than TMA.
   /// The share of `a` that is loaded. Below 1, stages have rows in common, and the blocks of a cluster cannot.
   double loaded_rows = 1;
+  double request_weight = 1;      ///< Of its lines, against those of a matrix.
   std::function<void(Binder&, HopperParams&, const HopperPlan&)> bind_factors;
   std::function<void(Arguments&)> append_params;  ///< What follows HopperParams.
   std::vector<Relay> before, after;

@@ -66,6 +66,7 @@ class Estimate {
     const double own_rows = rows / partition.cluster_columns * (factors.gathers ? kGatheredLine : 1);
     const double own_columns = columns / partition.cluster_rows;
     requests_ = own_rows * request_cost(factors.a) + own_columns * request_cost(factors.b[0]);
+    requests_ *= hopper.form.request_weight;
     landing_ = (rows * (factors.gathers ? kGatheredLine : 1) + columns) *
                std::max(kPerLandedLine, hopper.form.line_microseconds);
 
@@ -110,7 +111,7 @@ class Estimate {
     const double path = real(ceil_div(tiles_, clusters_) - 1) * tile + real(ceil_div(blocks_, parts)) * block;
 
     double time = kLaunch + soft_maximum(path, hopper_.memory_bytes / kMemoryBytes, energy_) + epilogue_;
-    if (plan_.shape.cluster > 1) time += kClusterLaunch + 0.03 * loop;
+    if (plan_.shape.cluster > 1) time += kClusterLaunch + 0.03 * std::min(loop, path);
     if (const int64_t bytes = plan_.factors->repacked_bytes; bytes > 0)
       time += kRepackLaunch + real(bytes) / kRepackBytes;
     if (parts == 1) return time;
