@@ -87,7 +87,7 @@ def convolution_tensors(g, channels, filters, side, window, stride, groups=1):
     return *tensors, {"padding": [window // 2] * 2, "stride": [stride] * 2, "dilation": [1, 1]}
 
 
-@case(boxes=(256, 256, 14, 3, 1), patches=(3, 64, 224, 7, 2))
+@case(boxes=(256, 256, 14, 3, 1), halo=(64, 64, 56, 3, 1), patches=(3, 64, 224, 7, 2))
 def convolution(g, *layer):
     x, w, _, settings = convolution_tensors(g, *layer)
     return [g.relu(g.bias(g.conv_fprop(x, w, **settings), g.tensor([1, layer[1], 1, 1])))]

@@ -47,7 +47,12 @@ def complaints(plan):
 
 SLOW_GRAPHS = ["linear_kda", "linear_kda_bwd", "linear_mamba2", "linear_mamba2_bwd"]
 SLOW_GRAPHS += ["depthwise_seven", "depthwise_strided", "causal_conv1d_channels", "narrow_weights_int8"]
-SLOW_GRAPHS += ["convolution_statistics_boxes", "convolution_data_gradient_boxes", "integer_matmul_uint8"]
+SLOW_GRAPHS += [
+    "convolution_halo",
+    "convolution_statistics_boxes",
+    "convolution_data_gradient_boxes",
+    "integer_matmul_uint8",
+]
 
 
 @each_compiler

@@ -283,20 +283,18 @@ class HaloGradientLoader : public ImageLoader<T> {
   }
 
  private:
-  static constexpr int kPositionRows = T::Form::kPanelRowsOfB;
-  static constexpr int kHaloRows = T::kBlockDepth + (T::kProducts - 1) * kPositionRows;
+  static_assert(T::kCluster == 1);
+  static constexpr int kHaloRows = T::kBlockDepth + (T::kProducts - 1) * T::Form::kPanelRowsOfB;
 
   TREADLE_DEVICE void load_planes(Ring<T>& ring, const Work& work, int plane_of_a, int plane_of_b) const {
     const WindowParams& p = this->windows();
     int group = work.batch;
     const TapOffsets offsets(p, take_digit(group, p.group_batches) * p.batch_taps);
-    const int first_rows[] = {this->template own_part<T::kBlockDepth>(0), this->template own_part<kHaloRows>(1)};
-    Coordinates gradient = this->origin(0, group, plane_of_a, work.row);
+    const Coordinates gradient = this->origin(0, group, plane_of_a, work.row);
     Coordinates image = this->origin(1, group, plane_of_b, work.column);
 #pragma unroll
     for (int axis = 0; axis < kSpatialAxes; ++axis) image.along(axis) += offsets.along[axis];
-    gradient.along(0) += first_rows[0] / kPositionRows;
-    image.along(0) += first_rows[1] / kPositionRows - p.halo.before;
+    image.along(0) -= p.halo.before;
 
     Pixel box = Pixel::numbered<kDepthBoxBits>(p, work.first_depth);
 #pragma unroll 1
@@ -304,8 +302,7 @@ class HaloGradientLoader : public ImageLoader<T> {
       const Stage stage = ring.pipeline.acquire();
       if (!ptx::elect_one()) continue;
       const auto copy = [&](int factor, auto tile, const Coordinates& place) {
-        this->copy_rows(tile, first_rows[factor], this->p_.factor_maps[factor][0], place.with_axis_0_last().at,
-                        this->is_shared(factor), stage.full);
+        tma::load(tile, this->p_.factor_maps[factor][0], place.with_axis_0_last().at, stage.full);
       };
       ptx::mbarrier_arrive_expect_bytes(stage.full, T::TileA::Shared::kBytes + kHaloRows * matmul::kDepthBytes);
       copy(0, ring.a[stage], gradient.moved<false>(p, box));

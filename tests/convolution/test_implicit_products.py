@@ -11,7 +11,7 @@ import treadle
 each_pass = pytest.mark.parametrize("which", PASSES)
 BOXES = {
     "forward": "hopper_convolution_boxes | 128x(16|32|48|64)_pingpong(?!.*halo)",
-    "data_gradient": "hopper_convolution_boxes | 128x(80|96|112|128)_pingpong_cluster(?!.*halo)",
+    "data_gradient": "hopper_convolution_boxes | 128x(80|96|112|128)_pingpong(?!.*halo)",
     "weight_gradient": "hopper_convolution_boxes | 128x192_cooperative_cluster",
 }
 PATCHES = {"forward": "hopper_convolution_patches", "weight_gradient": "hopper_convolution_patches | 64x192"}
@@ -54,7 +54,7 @@ def test_geometry(device, slow, rng, layer, which):
     ids=str,
 )
 def test_taps_share_a_halo(device, slow, rng, layer, which):
-    if which == "data_gradient" or (which == "weight_gradient" and layer.image[-1] == 12):
+    if which == "data_gradient" or (which == "weight_gradient" and layer.image[-1] != 16):
         skip_unless_slow_on_emulator(device, slow)
     layer.check(
         device, slow, rng, which, "_halo | " + ("64x64" if which == "weight_gradient" else "128x(16|32|48|64)_pingpong")
@@ -80,8 +80,14 @@ def test_other_layouts_are_copied_and_stay_on_tensor_cores(device, slow, rng, la
 @pytest.mark.parametrize("layout", ["nhwc", "nchw"])
 def test_windows_of_one_pixel_are_a_matmul(device, slow, rng, layout, which):
     skip_unless_slow_on_emulator(device, slow)
-    plan = "boxes" if (layout, which) == ("nchw", "weight_gradient") else "hopper_convolution_matmul"
+    plan = "samples" if (layout, which) == ("nchw", "weight_gradient") else "hopper_convolution_matmul"
     Layer((3, 48, 8, 5), 80, (1, 1), groups=2, layout=layout).check(device, slow, rng, which, plan)
+
+
+@pytest.mark.parametrize("image", [(5, 72, 12, 14), (3, 200, 7, 7), (2, 16, 300)], ids=str)
+def test_the_weight_gradient_of_one_pixel_windows_reads_nchw_as_it_lies(device, slow, rng, image):
+    layer = Layer(image, 136, (1,) * (len(image) - 2), layout="nchw")
+    layer.check(device, slow, rng, "weight_gradient", "samples | 64x(16|32|48|64)_pingpong")
 
 
 @each_pass
@@ -121,6 +127,11 @@ def test_few_channels(device, slow, rng, layer, which):
     if layer.image[1] % 2 == 0:
         skip_unless_slow_on_emulator(device, slow)
     layer.check(device, slow, rng, which, PATCHES[which])
+
+
+def test_few_channels_under_windows_that_do_not_overlap(device, slow, rng):
+    skip_unless_slow_on_emulator(device, slow)
+    Layer((2, 3, 36, 72), 96, (4, 4), stride=4).check(device, slow, rng, "forward", PATCHES["forward"])
 
 
 @pytest.mark.parametrize(

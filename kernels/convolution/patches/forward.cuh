@@ -45,20 +45,12 @@ class WindowLoader : public ImageLoader<T> {
     ptx::prefetch_tensor_map(p.factor_maps[0][0]);
   }
 
-  /// The whole warpgroup calls it. The first stage's barrier publishes what it writes.
   TREADLE_DEVICE WindowLoader(const ConvolutionParams& params, int rank, Storage storage)
-      : ImageLoader<T>(params, rank) {
-    constexpr int kArrangedBarrier = 3;
-    const WindowParams& p = params.windows;
-    const int thread = thread_in_warpgroup();
-    storage.corners().store(thread, window_corner(p, Pixel::numbered<kRowBoxBits>(p, thread)));
-#pragma unroll 1
-    for (int slot = thread; slot < p.slots.rounds * kRoundSlots; slot += kWarpgroupThreads) arrange(storage, slot);
-    ptx::fence_proxy_async();
-    sync_warpgroup(kArrangedBarrier);
-  }
+      : ImageLoader<T>(params, rank), storage_(storage) {}
 
-  TREADLE_DEVICE void load(Ring<T>& ring, const Work& work, int warp) const {
+  /// The stage's barrier also publishes what the warpgroup has arranged for it.
+  TREADLE_DEVICE void load(Ring<T>& ring, const Work& work, int warp) {
+    if ((arranged_ >> work.column_tile & 1) == 0) arrange(work);
     if (warp > 0) return;
     const PatchPlace place = place_of(this->windows(), work);
     const Stage stage = ring.pipeline.acquire();
@@ -111,8 +103,20 @@ class WindowLoader : public ImageLoader<T> {
     return (low | high << 16) & pair.mask;
   }
 
-  /// Writes a slot's half of its pair, and its row of the filter.
-  TREADLE_DEVICE void arrange(Storage storage, int slot) const {
+  /// The filters of one tile of columns, and the first time the tables too.
+  TREADLE_DEVICE void arrange(const Work& work) {
+    constexpr int kArrangedBarrier = 3;
+    const WindowParams& p = this->windows();
+    const int thread = thread_in_warpgroup();
+    if (arranged_ == 0) storage_.corners().store(thread, window_corner(p, Pixel::numbered<kRowBoxBits>(p, thread)));
+#pragma unroll 1
+    for (int slot = thread; slot < p.slots.rounds * kRoundSlots; slot += kWarpgroupThreads) arrange_slot(work, slot);
+    arranged_ |= 1 << work.column_tile;
+    ptx::fence_proxy_async();
+    sync_warpgroup(kArrangedBarrier);
+  }
+
+  TREADLE_DEVICE void arrange_slot(const Work& work, int slot) const {
     const WindowParams& p = this->windows();
     const int row_taps = p.axes[0].filter_taps.value, row_channels = p.patch.row_channels, rows = p.taps / row_taps;
     int line = slot;
@@ -126,34 +130,39 @@ class WindowLoader : public ImageLoader<T> {
     int tap = line % rows * row_taps + (p.axes[0].tap_step < 0 ? row_taps - 1 - position : position);
     const int channel = line / rows + element % row_channels;
 
-    const int offset = element_offset(p, tap, channel) + p.slots.lead * PatchPlace::kElementBytes;
-    const uint32_t pair = storage.pairs().address_of(slot / 16 * kLanesPerRow + slot % 8 / 2) +
+    if (arranged_ == 0) list_slot(slot, element_offset(p, tap, channel), is_empty);
+
+    const int64_t filter_stride = p.slots.filter_strides[kSampleAxis];
+    const auto* weight = static_cast<const uint16_t*>(p.slots.filter) + channel * p.slots.filter_channel_stride +
+                         work.column * filter_stride;
+#pragma unroll
+    for (int axis = 0; axis < kSpatialAxes; ++axis)
+      weight += take_digit(tap, p.axes[axis].filter_taps) * p.slots.filter_strides[axis];
+    const int filters = is_empty ? 0 : work.column_end - work.column;
+    uint16_t row[T::kTileColumns];
+#pragma unroll
+    for (int i = 0; i < T::kTileColumns; ++i, weight += filter_stride)
+      row[i] = i < filters ? ptx::load_global(weight) : 0;
+    const RoundFilter to = storage_.filter()[work.column_tile * p.slots.rounds + slot / kRoundSlots];
+#pragma unroll
+    for (int first = 0; first < T::kTileColumns; first += PatchPlace::kPieceElements) {
+      ptx::store_shared(to.address_of(slot % kRoundSlots, first), make_vec<4>([&](int i) {
+                          return row[first + 2 * i] | uint32_t{row[first + 2 * i + 1]} << 16;
+                        }));
+    }
+  }
+
+  /// Writes a slot's half of its pair.
+  TREADLE_DEVICE void list_slot(int slot, int offset, bool is_empty) const {
+    offset += this->windows().slots.lead * PatchPlace::kElementBytes;
+    const uint32_t pair = storage_.pairs().address_of(slot / 16 * kLanesPerRow + slot % 8 / 2) +
                           slot % 16 / 8 * sizeof(Pair) + slot % 2 * sizeof(uint16_t);
     ptx::store_shared(pair, uint16_t(!kReadsWords ? offset : slot % 2 == 0 ? offset & ~3 : 0));
     ptx::store_shared(pair + sizeof(uint32_t), uint16_t(is_empty ? 0 : 0xFFFF));
-
-    const uint16_t* weights = static_cast<const uint16_t*>(p.slots.filter) + channel * p.slots.filter_channel_stride;
-#pragma unroll
-    for (int axis = 0; axis < kSpatialAxes; ++axis)
-      weights += take_digit(tap, p.axes[axis].filter_taps) * p.slots.filter_strides[axis];
-    const int filters = this->p_.schedule.columns;
-#pragma unroll 1
-    for (int tile = 0; tile < this->p_.schedule.column_tiles; ++tile) {
-      uint16_t row[T::kTileColumns];
-#pragma unroll
-      for (int i = 0; i < T::kTileColumns; ++i) {
-        const int filter = min(tile * this->p_.schedule.tile_columns + i, filters - 1);
-        row[i] = ptx::load_global(weights + filter * p.slots.filter_strides[kSampleAxis]);
-      }
-      const RoundFilter to = storage.filter()[tile * p.slots.rounds + slot / kRoundSlots];
-#pragma unroll
-      for (int first = 0; first < T::kTileColumns; first += PatchPlace::kPieceElements) {
-        ptx::store_shared(to.address_of(slot % kRoundSlots, first), make_vec<4>([&](int i) {
-                            return is_empty ? 0 : row[first + 2 * i] | uint32_t{row[first + 2 * i + 1]} << 16;
-                          }));
-      }
-    }
   }
+
+  Storage storage_;
+  uint32_t arranged_ = 0;  ///< A bit for each tile of columns.
 };
 
 template <bool kReadsWords, int kFilterBytes>

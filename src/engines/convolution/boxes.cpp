@@ -15,22 +15,21 @@ using products::HopperPlan;
 using products::TileShape;
 
 constexpr TileShape kRowShapes[] = {
-    {128, 256, kCooperative, 2}, {128, 192, kCooperative, 2}, {128, 128, kPingPong, 2},   {128, 128, kPingPong, 1},
-    {128, 128, kCooperative, 1}, {128, 64, kPingPong, 1},     {128, 64, kCooperative, 1}, {64, 128, kPingPong, 1},
+    {128, 256, kCooperative, 2}, {128, 192, kCooperative, 2}, {128, 128, kPingPong, 1},
+    {128, 64, kPingPong, 1},     {128, 64, kCooperative, 1},  {64, 128, kPingPong, 1},
 };
 constexpr TileShape kHaloShapes[] = {
-    {128, 256, kCooperative, 2}, {128, 192, kCooperative, 2}, {128, 128, kPingPong, 2}, {128, 128, kCooperative, 1},
-    {128, 64, kCooperative, 1},  {128, 64, kPingPong, 1},     {128, 128, kPingPong, 1},
+    {128, 192, kCooperative, 2}, {128, 128, kPingPong, 1},   {128, 128, kCooperative, 1},
+    {128, 64, kPingPong, 1},     {128, 64, kCooperative, 1},
 };
 /// A weight gradient has few tiles and a long sum, so there is no epilogue worth hiding.
 constexpr TileShape kDepthShapes[] = {
-    {128, 256, kCooperative, 2}, {128, 192, kCooperative, 2}, {128, 192, kCooperative, 1}, {128, 128, kCooperative, 1},
+    {128, 256, kCooperative, 2}, {128, 192, kCooperative, 2}, {128, 128, kCooperative, 1},
     {128, 64, kCooperative, 1},  {64, 192, kPingPong, 1},     {64, 64, kPingPong, 1},
 };
 
 constexpr int kHaloProducts = 3;
-constexpr TileShape kHaloDepthShapes[] = {
-    {128, 192, kCooperative, 2}, {128, 192, kCooperative, 1}, {64, 192, kPingPong, 1}};
+constexpr TileShape kHaloDepthShapes[] = {{128, 192, kCooperative, 1}, {64, 192, kPingPong, 1}};
 
 bool suits_tma(const PixelDims& box, const PixelDims& strides) {
   constexpr int64_t kLongestStep = 8, kLongestSide = 256;
@@ -50,11 +49,10 @@ void take_filter(ImplicitProduct& product) {
   product.factors.b[0] = products::repack(filter, product.format.b, true, product.factors);
 }
 
-/// `sharers` blocks each load a part of the box, which is `reach` positions wider than the windows'.
-TensorMapSpec halo_map(const Image& image, const Windows& windows, int reach, int sharers,
-                       const PixelDims& strides = {1, 1, 1, 1}) {
+/// Its box is `reach` positions wider than the windows'.
+TensorMapSpec halo_map(const Image& image, const Windows& windows, int reach, const PixelDims& strides = {1, 1, 1, 1}) {
   PixelDims box = windows.box(windows.box_pixels());
-  box[0] = (box[0] + reach) / sharers;
+  box[0] += reach;
   TensorMapSpec spec = image.with_box(box, strides);
   for (Dims* values : {&spec.dims, &spec.strides, &spec.box, &spec.steps})
     std::rotate(values->begin() + 1, values->begin() + 2, values->end());
@@ -125,6 +123,8 @@ class Boxes {
     Form& form = product_.form;
     form.type = "convolution::BoxDepth";
     form.shapes = kDepthShapes;
+    // Both factors stream from memory, and few blocks share each line.
+    form.request_weight = 3;
     form.shared_bytes = kGradientStorageBytes;
     form.bind_factors = [a = a_, b = b_, windows = windows(), strides = strides_](Binder& binder, HopperParams& params,
                                                                                   const HopperPlan& plan) {
@@ -163,8 +163,8 @@ class Boxes {
     form.shared_bytes = kHaloStorageBytes;
     form.loaded_rows = 1.0 * windows().params.halo.bytes /
                        (windows().box_pixels() * products::kDepthBytes * axis_0().filter_taps.value);
-    form.bind_factors = [map = halo_map(a_, windows(), reach(), 1, strides_)](Binder& binder, HopperParams& params,
-                                                                              const HopperPlan& plan) {
+    form.bind_factors = [map = halo_map(a_, windows(), reach(), strides_)](Binder& binder, HopperParams& params,
+                                                                           const HopperPlan& plan) {
       binder.bind(params.factor_maps[0][0], map);
       products::bind_maps(binder, params, plan, 1, products::Grouping::kNone);
     };
@@ -187,11 +187,10 @@ class Boxes {
     Form& form = product_.form;
     form.type = format("convolution::HaloDepth<{}>", 1 << windows().params.boxes[0].shift);
     form.shapes = kHaloDepthShapes;
-    form.bind_factors = [a = a_, b = b_, windows = windows(), strides = strides_](Binder& binder, HopperParams& params,
-                                                                                  const HopperPlan& plan) {
-      binder.bind(params.factor_maps[0][0], halo_map(a, windows, 0, plan.partition.cluster_columns));
-      binder.bind(params.factor_maps[1][0],
-                  halo_map(b, windows, kHaloProducts - 1, plan.partition.cluster_rows, strides));
+    form.bind_factors = [gradient = halo_map(a_, windows(), 0), image = halo_map(b_, windows(), reach(), strides_)](
+                            Binder& binder, HopperParams& params, const HopperPlan&) {
+      binder.bind(params.factor_maps[0][0], gradient);
+      binder.bind(params.factor_maps[1][0], image);
     };
     return finish(true);
   }
@@ -205,8 +204,8 @@ class Boxes {
 
 }  // namespace
 
-Offer offer_boxes(ImplicitProduct product, const Step& step, const Target& target) {
-  return Boxes(std::move(product), step, target).offer();
+Offer offer_boxes(const ImplicitProduct& given, const Step& step, const Target& target) {
+  return Boxes(given, step, target).offer();
 }
 
 }  // namespace treadle::convolutions

@@ -197,7 +197,7 @@ Offer offer(const Step& step, const Target& target) {
   }
   // Each row of a weight gradient's taps loads and converts both images again.
   const double products = static_cast<double>(volume(geometry.result)) * static_cast<double>(geometry.taps()) *
-                          (is_weight_gradient ? 3 : 1);
+                          (is_weight_gradient ? 4 : 1);
   return offer_of(std::move(launches), kernel.strips(), images, step.body.bytes_moved(), products, target);
 }
 

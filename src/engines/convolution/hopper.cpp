@@ -52,10 +52,11 @@ Offer offer(const Step& step, const Target& target) {
   // A weight gradient has its depth on the outer axis, where only 16-bit operands can have it.
   const bool needs_16_bits = convolution->pass == Pass::kWeightGradient;
   for (const products::Format& format : products::formats_of(a.dtype, b.dtype, convolution->sum_dtype, needs_16_bits)) {
-    Offer found = offer_patches({*convolution, format}, step, target);
-    if (found.candidates.empty()) found = offer_boxes({*convolution, format}, step, target);
-    std::ranges::move(found.candidates, std::back_inserter(result.candidates));
-    result.reason = result.candidates.empty() ? found.reason : "";
+    for (const auto offer_form : {offer_patches, offer_samples, offer_boxes}) {
+      Offer found = offer_form({*convolution, format}, step, target);
+      std::ranges::move(found.candidates, std::back_inserter(result.candidates));
+      result.reason = result.candidates.empty() ? found.reason : "";
+    }
   }
   return result;
 }

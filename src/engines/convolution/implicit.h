@@ -42,9 +42,10 @@ struct ImplicitProduct {
   std::optional<Address> resident_filter;
 };
 
-/// These set up the forms of kernels/convolution/boxes.cuh and patches/.
-Offer offer_boxes(ImplicitProduct product, const Step& step, const Target& target);
-Offer offer_patches(ImplicitProduct product, const Step& step, const Target& target);
+/// These set up the forms of kernels/convolution/boxes.cuh, samples.cuh and patches/.
+Offer offer_boxes(const ImplicitProduct& given, const Step& step, const Target& target);
+Offer offer_samples(const ImplicitProduct& given, const Step& step, const Target& target);
+Offer offer_patches(const ImplicitProduct& given, const Step& step, const Target& target);
 
 /// Adds `prefix` to the candidates' names, and keeps what they refer to alive.
 Offer adopted(Offer offer, std::string_view prefix, const std::shared_ptr<const Step>& step);

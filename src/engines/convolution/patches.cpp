@@ -46,9 +46,8 @@ class Patches {
             side(2), image_.dims[1] / row_channels_, box[kSampleAxis]};
   }
 
-  static bool fits(const Dims& sides, int pixels) {
-    return std::ranges::max(sides) <= kLongestSide &&
-           volume(sides) * kElementBytes <= int64_t{pixels} * kPatchBytesPerPixel;
+  static bool fits(const Dims& sides, int room_bytes) {
+    return std::ranges::max(sides) <= kLongestSide && volume(sides) * kElementBytes <= room_bytes;
   }
 
   PatchParams params(const Dims& sides) const {
@@ -62,9 +61,9 @@ class Patches {
   }
 
   /// Rows are lengthened where that spreads a warp's windows over more banks.
-  Dims best_sides(const PixelDims& box, int pixels) const {
+  Dims best_sides(const PixelDims& box, int room_bytes) const {
     Dims best = sides(box);
-    for (int spare = 1; spare < 8 && fits(sides(box, spare), pixels); ++spare) {
+    for (int spare = 1; spare < 8 && fits(sides(box, spare), room_bytes); ++spare) {
       if (conflicts(box, params(sides(box, spare))) < conflicts(box, params(best))) best = sides(box, spare);
     }
     return best;
@@ -116,7 +115,7 @@ std::optional<int64_t> row_channels_of(const View& image) {
 /// Gives the forward pass its slots. Returns whether the filter fits in shared memory.
 bool arrange_slots(ImplicitProduct& product, const View& filter) {
   // Each size of the filter's room is a kernel of its own.
-  constexpr int64_t kFilterRooms[] = {40 << 10, 120 << 10};
+  constexpr int64_t kFilterRooms[] = {40 << 10, 96 << 10};
   WindowParams& params = product.windows.params;
   const WindowAxis& axis = params.axes[0];
   const int row_channels = params.patch.row_channels, line_elements = axis.filter_taps.value * row_channels;
@@ -137,14 +136,18 @@ bool arrange_slots(ImplicitProduct& product, const View& filter) {
   form.header = "convolution/patches/forward.cuh";
   form.type = format("convolution::PatchRows<{}, {}>", reads_words, *room);
   form.shapes = kRowShapes;
+  constexpr double kPerTile = 0.7, kPerRound = 0.25;
+  const double tile = kPerTile + kPerRound * slots.rounds * (reads_words ? 1 : 1.5);
+  form.line_microseconds = tile / (kRowShapes[0].rows + kRowShapes[0].sum_columns);
   form.shared_bytes = static_cast<int>(*room) + kSlotTableBytes;
   return true;
 }
 
 }  // namespace
 
-Offer offer_patches(ImplicitProduct product, const Step& step, const Target& target) {
+Offer offer_patches(const ImplicitProduct& given, const Step& step, const Target& target) {
   constexpr int64_t kMostChannels = 24;
+  ImplicitProduct product = given;
   const Convolution& convolution = product.convolution;
   const int64_t channels = product.source_channels();
   const Dtype dtype = product.format.a;
@@ -167,16 +170,17 @@ Offer offer_patches(ImplicitProduct product, const Step& step, const Target& tar
   const std::optional<int64_t> row_channels = image.dtype == dtype ? row_channels_of(image) : std::nullopt;
   if (!row_channels) image = copied(image, 2);
   const Patches patches(convolution.geometry, image, row_channels.value_or(channels));
+  const int room_bytes = windows.box_pixels() * (is_forward ? products::kDepthBytes : kPatchBytesPerPixel);
   const bool has_box = windows.choose_box([&](const PixelDims& box) {
     const Dims sides = patches.sides(box);
     // Unfolding costs far more than loading, but TMA takes a while for each row.
     constexpr double kRowsLikeABox = 512;
-    return Patches::fits(sides, windows.box_pixels()) ? kRowsLikeABox + static_cast<double>(volume(sides, ~axis_bit(0)))
-                                                      : INFINITY;
+    return Patches::fits(sides, room_bytes) ? kRowsLikeABox + static_cast<double>(volume(sides, ~axis_bit(0)))
+                                            : INFINITY;
   });
   if (!has_box) return {};
   const PixelDims box = windows.box(windows.box_pixels());
-  const Dims sides = patches.best_sides(box, windows.box_pixels());
+  const Dims sides = patches.best_sides(box, room_bytes);
   windows.params.patch = patches.params(sides);
   windows.params.channels = kernels::Divisor::of(channels);
 

@@ -89,8 +89,12 @@ Offer offer(const Step& step, const Target& target) {
                             std::move(launch)});
   launches.calls.push_back(adding_slices(sums, step.body, 0));
 
-  constexpr double kPerTile = 0.15, kPerProduct = 3.3e-3, kBytesPerMicrosecond = 3e6;
-  const double tile = kPerTile + kPerProduct * static_cast<double>(taps * across.positions);
+  // TMA is slower where pixels cross cache lines.
+  constexpr double kPerProduct = 4.5e-3, kPerAlignedPixel = 2.5e-3, kPerPixel = 4.5e-3, kBytesPerMicrosecond = 3e6;
+  const double per_pixel =
+      bytes_of(image.dtype, image.strides.back()) % kTilePixelBytes == 0 ? kPerAlignedPixel : kPerPixel;
+  const double tile = std::max(kPerProduct * static_cast<double>(taps * across.positions),
+                               per_pixel * static_cast<double>(tile_bytes) / kTilePixelBytes);
   const int64_t rounds = ceil_div(tiles, slices) * ceil_div(slices * groups, target.sm_count);
   const auto bytes = static_cast<double>(bytes_of(image.dtype, volume(image.dims) + volume(gradient.dims)));
   Offer result = std::move(launches).offer({}, "");
