@@ -88,7 +88,10 @@ class Pipeline {
   // Consumer: passes over stages that other consumers take. It must hold none, and something else must keep it from
   // waiting a whole lap early, which a parity cannot tell from being on time.
   TREADLE_DEVICE void skip(uint32_t stages) {
-    static_assert(!kCounts);
+    if constexpr (kCounts) {
+      count_ += stages;
+      return;
+    }
     const uint32_t position = next_ + stages;
     parity_ ^= position / kStages % 2;
     oldest_ = next_ = position % kStages;

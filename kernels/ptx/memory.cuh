@@ -115,6 +115,13 @@ TREADLE_DEVICE void store_global_streaming(T* pointer, const T& value) {
 
 TREADLE_DEVICE void prefetch_l2(const void* pointer) { asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer)); }
 
+inline constexpr int kLineBytes = 128;
+
+// Lets L2 drop an aligned line without writing it back, which leaves its contents undefined.
+TREADLE_DEVICE void discard_line(const void* pointer) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(pointer) : "memory");
+}
+
 // The start of the block's shared memory, a multiple of 1024.
 TREADLE_DEVICE uint32_t shared_base() {
   extern __shared__ __align__(1024) uint8_t dynamic_shared[];

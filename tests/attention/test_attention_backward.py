@@ -17,7 +17,7 @@ def test_bands(device, queries, keys, band):
     check_backward(device, Problem(queries, keys, **band))
 
 
-@pytest.mark.parametrize("variant", ["64x128_ordered_lean", pytest.param("128x128_lean", marks=slow)])
+@pytest.mark.parametrize("variant", ["64x128_ordered", pytest.param("128x128_ordered", marks=slow)])
 @hoppers_plans
 def test_lower_ranked_plans(device, variant):
     check_backward(device, Problem([300, 5], [400, 129], heads=4, k_heads=2, left=150, right=0), variant)
@@ -32,15 +32,25 @@ def test_lower_ranked_plans(device, variant):
 @hoppers_plans
 def test_the_last_keys_finish_the_gradient_of_the_queries(device, ragged, band, size, variant):
     lengths = {"queries": [400, 0, 300, 70], "keys": [400, 9, 100, 0], "heads": 4, "k_heads": 2, "ragged": ragged}
-    check_backward(
-        device, Problem(**lengths, **band, size=size, deterministic=True), f"{variant}_ordered_lean_finishing"
-    )
+    check_backward(device, Problem(**lengths, **band, size=size), f"{variant}_chained")
+
+
+@pytest.mark.parametrize("band", [{}, {"right": 0, "bottom_right": True}], ids=str)
+def test_many_items_are_prepared_while_the_first_run(device, band):
+    batch = 7 if device.name == "emulated" else 250
+    check_backward(device, Problem(270, 130, batch=batch, heads=4, k_heads=2, sink=True, deterministic=True, **band))
+
+
+@pytest.mark.parametrize("size", [64, pytest.param(128, marks=slow)])
+def test_a_narrow_window_over_grouped_heads(device, size):
+    problem = Problem(700, 700, batch=1, heads=4, k_heads=1, size=size, left=40, right=0, deterministic=True)
+    check_backward(device, problem)
 
 
 @hoppers_plans
 def test_the_first_of_two_launches_finishes_the_gradient_of_the_queries(device):
     problem = Problem(130, 300, batch=1, size=192, v_size=128, score_mod=SOFT_CAP, deterministic=True)
-    check_backward(device, problem, "64x128_ordered_lean_finishing")
+    check_backward(device, problem, "64x128_ordered")
 
 
 @pytest.mark.parametrize("deterministic", [True, pytest.param(False, marks=slow)])

@@ -3,16 +3,18 @@
 // Config has the sizes of a step (kQueries, kFeatures, kValueFeatures), the depths of the pipelines, the element types,
 // the expressions of attention/functions.cuh, and:
 //   kForKeys, kForValues  whether this launch computes dK with dQ, and dV; the largest heads take a launch for each
-//   QuerySums, kIsOrdered how dQ is added up: see query_sums.cuh
-//   kFinishesQueries      whether it stores dQ itself, through QueryStore, in place of FinishQueries
+//   kIsOrdered            how dQ is added up: see query_sums.cuh
+//   kHasSenders           whether it leaves by way of query_senders.cuh
+//   kFinishesQueries      whether they store dQ itself, in place of FinishQueries
+//   kCopiesKeys           whether dK and dV leave by TMA
 //   kHasIdleSteps         whether a listed step may keep the keys of one warpgroup only
-//   kIsLean               whether to spend a few instructions on keeping fewer values in registers
-//   Walk                  QueryWalk or ListedQueryWalk
+//   Walk                  QueryWalk, SweepingQueryWalk or ListedQueryWalk
 //   KeyStore, ValueStore  VectorStore, PairStore or ElementStore
 // d_k and d_v have one head for each item's heads.
 #pragma once
 
 #include "attention/hopper/backward_consumer.cuh"
+#include "attention/hopper/backward_preparation.cuh"
 
 namespace treadle::kernels::attention::hopper {
 
@@ -28,18 +30,27 @@ struct Backward {
     Storage shared;
     const int warp = warp_index();
     if (warp == 0 && ptx::elect_one()) shared.initialize();
+    if (warp == 1 && ptx::elect_one()) prefetch_maps(p);
     publish_barriers();
     ptx::launch_dependents();
     ptx::wait_for_prior_grid();
+    if constexpr (kPrepares) LatePreparation<Config>::run(p, 1 + kBackwardConsumers);
 
     const int warpgroup = warpgroup_index();
     if (warpgroup == 0) {
       ptx::shrink_registers<24>();
-      if (warp == 0) schedule_and_load(p, shared);
-      if constexpr (Storage::kHasSenders) {
-        if (warp == 1 || warp == 2) send_query_sums(p, shared, warp - 1);
+      if (warp == 0) {
+        schedule_and_load(p, shared);
+      } else if (warp == 3) {
+        if constexpr (Storage::kPassesTurns) {
+          for_each_step(p, shared,
+                        [&](const Tile& tile, const Walk& walk) { pass_turn<Config>(p, shared.sent, tile, walk); });
+        }
+        write_padding(p);
+      } else if constexpr (Config::kHasSenders) {
+        QuerySender<Config> sender(p, shared.query_buffer(warp - 1), shared.sent, warp - 1);
+        for_each_step(p, shared, [&](const Tile& tile, const Walk& walk) { sender.send(tile, walk); });
       }
-      if (warp == 3) write_padding(p);
     } else {
       ptx::grow_registers<240>();
       BackwardConsumer<Config>(params, shared, warpgroup - 1).run();
@@ -50,37 +61,43 @@ struct Backward {
   using Walk = typename Config::Walk;
   using Tile = typename Walk::Tile;
   static constexpr int kQueries = Config::kQueries;
+  static constexpr bool kPrepares = Config::kForKeys && Config::kFinishesQueries;
+  static constexpr auto kReadOnce = ptx::CacheHint::kEvictFirst;
+
+  static TREADLE_DEVICE void prefetch_maps(const BackwardLaunch& p) {
+    ptx::prefetch_tensor_map(p.k_map.map);
+    ptx::prefetch_tensor_map(p.q_map.map);
+    ptx::prefetch_tensor_map(p.d_o_map.map);
+    ptx::prefetch_tensor_map(p.v_map.map);
+  }
 
   static TREADLE_DEVICE void schedule_and_load(const BackwardLaunch& p, Storage& shared) {
     ItemQueue queue;
-    queue.claim(p.order);
     while (true) {
+      queue.claim(p.order);
       const Tile tile = Walk::prepare(p, next_key_tile<kQueries>(p, queue));
+      if (kPrepares && tile.steps > 0) LatePreparation<Config>::wait(p, tile);
       shared.tiles.send(tile);
       if (tile.batch < 0) return;
-      const RowRun q(p.q_map, p.q, tile.batch, tile.queries);
-      const RowRun d_o(p.d_o_map, p.d_o, tile.batch, tile.queries);
-      if (tile.steps == 0) queue.claim(p.order);
-      for (Walk walk(tile); !walk.is_done(); walk.advance(p, tile)) {
-        // In the order in which the consumers free the stages.
-        const bool is_first = walk.block == tile.top_block && walk.head == tile.head;
-        if (walk.is_last()) queue.claim(p.order);
-        if (is_first && Config::kKeyStages > 1) load_keys(p, shared, tile);
-        if constexpr (!Config::kForValues) d_o.fill(shared.d_o_pipe, shared.d_o, walk.head, walk.block * kQueries);
-        load_queries(p, shared, q, tile, walk);
-        if constexpr (Config::kForValues) d_o.fill(shared.d_o_pipe, shared.d_o, walk.head, walk.block * kQueries);
-        if (is_first && Config::kForKeys) {
-          ContiguousKeys(p.v_map, p.v, tile.batch, tile.head, tile.keys)
-              .fill(shared.v_pipe, shared.v, tile.first_key, ptx::CacheHint::kEvictFirst);
-        }
-        if (is_first && Config::kKeyStages == 1) load_keys(p, shared, tile);
-      }
+      if (tile.steps > 0) load_tile(p, shared, tile);
     }
   }
 
-  static TREADLE_DEVICE void load_keys(const BackwardLaunch& p, Storage& shared, const Tile& tile) {
-    ContiguousKeys(p.k_map, p.k, tile.batch, tile.head, tile.keys)
-        .fill(shared.k_pipe, shared.k, tile.first_key, ptx::CacheHint::kEvictFirst);
+  /// In the order in which the consumers free the stages.
+  static TREADLE_DEVICE void load_tile(const BackwardLaunch& p, Storage& shared, const Tile& tile) {
+    ContiguousKeys k(p.k_map, p.k, tile.batch, tile.head, tile.keys);
+    ContiguousKeys v(p.v_map, p.v, tile.batch, tile.head, tile.keys);
+    if constexpr (Config::kKeyStages > 1) k.fill(shared.k_pipe, shared.k, tile.first_key, kReadOnce);
+    const RowRun q(p.q_map, p.q, tile.batch, tile.queries);
+    const RowRun d_o(p.d_o_map, p.d_o, tile.batch, tile.queries);
+    bool is_first = true;
+    for (Walk walk(tile); !walk.is_done(); walk.advance(p, tile), is_first = false) {
+      if constexpr (!Config::kForValues) d_o.fill(shared.d_o_pipe, shared.d_o, walk.head, walk.block * kQueries);
+      load_queries(p, shared, q, tile, walk);
+      if constexpr (Config::kForValues) d_o.fill(shared.d_o_pipe, shared.d_o, walk.head, walk.block * kQueries);
+      if (is_first && Config::kForKeys) v.fill(shared.v_pipe, shared.v, tile.first_key, kReadOnce);
+      if (is_first && Config::kKeyStages == 1) k.fill(shared.k_pipe, shared.k, tile.first_key, kReadOnce);
+    }
   }
 
   static TREADLE_DEVICE void load_queries(const BackwardLaunch& p, Storage& shared, const RowRun& q, const Tile& tile,
@@ -93,10 +110,10 @@ struct Backward {
     ptx::bulk_load(terms.address, p.row_terms + walk.entry(p, tile) * (2 * kQueries), terms.kBytes, stage.full);
   }
 
-  static TREADLE_DEVICE void send_query_sums(const BackwardLaunch& p, Storage& shared, int consumer) {
-    auto sums = shared.query_sums[consumer];
+  template <class Visit>
+  static TREADLE_DEVICE void for_each_step(const BackwardLaunch& p, Storage& shared, Visit visit) {
     for (Tile tile = shared.tiles.receive(); tile.batch >= 0; tile = shared.tiles.receive()) {
-      for (Walk walk(tile); !walk.is_done(); walk.advance(p, tile)) sums.send(p, tile, walk, consumer);
+      for (Walk walk(tile); !walk.is_done(); walk.advance(p, tile)) visit(tile, walk);
     }
   }
 

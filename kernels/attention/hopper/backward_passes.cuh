@@ -2,24 +2,12 @@
 #pragma once
 
 #include "attention/functions.cuh"
-#include "attention/hopper/query_sums.cuh"
+#include "attention/hopper/backward_preparation.cuh"
 #include "attention/hopper/store.cuh"
 
 namespace treadle::kernels::attention::hopper {
 
-/// The block of queries that a block of threads has in a pass.
-struct QueryBlock {
-  int batch, block, head;
-
-  TREADLE_DEVICE QueryBlock(const BackwardLaunch& p, int queries, int index) {
-    const int blocks = ceil_div(p.queries.capacity, queries);
-    head = index % p.heads;
-    block = index / p.heads % blocks;
-    batch = index / p.heads / blocks;
-  }
-};
-
-/// Fills the row terms, the sink's gradient and `first_blocks`, and clears what the backward kernel counts or adds in.
+/// A block for each block of queries, but for those of LatePreparation.
 template <class Config>
 struct PrepareBackward {
   static constexpr int kThreads = kPassThreads;
@@ -30,94 +18,15 @@ struct PrepareBackward {
     ptx::launch_dependents();
     ptx::wait_for_prior_grid();
     const int thread = ptx::thread_index();
+    if (ptx::block_index() == 0) {
+      if (thread < 2) ptx::store_global(p.order.counter + thread, 0);
+      for (int sequence = p.late.first_sequence + thread; sequence < p.late.sequences; sequence += kThreads)
+        ptx::store_global(p.late.counts + sequence, 0);
+    }
     // From the end, so that what the backward kernel reads first is still in L2.
-    const QueryBlock place(p, kQueries, ptx::block_count() - 1 - ptx::block_index());
-    if (ptx::block_index() == 0 && thread < 2) ptx::store_global(p.order.counter + thread, 0);
-    if constexpr (Config::kFinishesQueries) clear_if_unvisited(p, place);
-    const int length = length_of(p.queries, place.batch);
-    const bool exists = place.block * kQueries < length;
-    if (!exists && !p.d_sink.data && place.block > 0) return;
-    const int64_t entry = int64_t(locate(p, place) + place.block) * p.heads + place.head;
-
-    const int row = thread / kLanes;
-    const int query = place.block * kQueries + row;
-    float stats = -float_infinity();
-    float delta = 0;
-    if (Config::kHasSoftmax && query < length) {
-      stats = load_feature<float>(p.stats, row_of(p.stats, place.batch, place.head, query));
-      delta = partial_delta(p, place, query);
-    }
-    delta = reduce_lanes<kLanes>(delta, [](float a, float b) { return a + b; });
-    if (Config::kHasDStats && stats != -float_infinity())
-      delta -= load_feature<float>(p.d_stats, row_of(p.d_stats, place.batch, place.head, query));
-    if (stats == -float_infinity()) stats = float_infinity();
-    if (thread % kLanes == 0 && p.d_sink.data && query < p.queries.capacity) {
-      const float share = -ptx::exp(sink_of(p, place.head) - stats) * delta;
-      store_element(p.d_sink.data, row_of(p.d_sink, place.batch, place.head, query), share);
-    }
-    if (!exists) return;
-    if (thread % kLanes == 0) {
-      ptx::store_global(p.row_terms + entry * (2 * kQueries) + row, Config::kHasScore ? stats : stats * kLog2E);
-      ptx::store_global(p.row_terms + entry * (2 * kQueries) + kQueries + row, delta);
-    }
-    if constexpr (Config::kIsOrdered) {
-      if (thread < kTurnsPerEntry) ptx::store_global(p.turns + entry * kTurnsPerEntry + thread, 0);
-    }
-    if constexpr (!Config::kIsOrdered || Config::kHasLists) {  // Lists may leave a block with no keys to store it.
-      float* sums = QueryPart<Config>::sums_of(p, entry, 0);
-#pragma unroll
-      for (int i = 0; i < kQueries * Config::kFeatures / 4; i += kThreads)
-        store_vector(sums, 4 * (i + thread), Vec<float, 4>{});
-    }
-  }
-
- private:
-  static constexpr int kQueries = Config::kQueries;
-  static constexpr int kLanes = kThreads / kQueries;
-
-  static TREADLE_DEVICE int locate(const Params& p, const QueryBlock& place) {
-    if (!p.first_blocks) return first_block_of<kQueries>(p, place.batch);
-    int blocks = 0;
-    for (int batch = ptx::lane_index(); batch < place.batch; batch += kWarpThreads)
-      blocks += ceil_div(length_of(p.queries, batch), kQueries);
-    blocks = ptx::redux_add(blocks);
-    if (place.block == 0 && place.head == 0 && ptx::thread_index() == 0)
-      ptx::store_global(p.first_blocks + place.batch, blocks);
-    return blocks;
-  }
-
-  /// The dQ that no block of keys will store.
-  static TREADLE_DEVICE void clear_if_unvisited(const Params& p, const QueryBlock& place) {
-    const Visibility visible = visibility_of(p, place.batch);
-    const int first = place.block * kQueries;
-    if (first < visible.queries && visible.keys_of({first, first + kQueries}).size() > 0) return;
-    const int rows = min(stored_rows(p.d_q, p.queries, visible.queries) - first, kQueries);
-    for (int i = ptx::thread_index(); i < rows * p.features; i += kThreads) {
-      const int64_t row = row_of(p.d_q, place.batch, place.head, first + i / p.features);
-      store_feature<typename Config::QueryStore::Element>(p.d_q, row, i % p.features, 0);
-    }
-  }
-
-  /// This lane's share of dO . O.
-  static TREADLE_DEVICE float partial_delta(const Params& p, const QueryBlock& place, int query) {
-    using T = typename Config::Q;
-    constexpr int kWidth = 8;
-    constexpr int kVectors = Config::kValueFeatures / kWidth / kLanes;
-    const int64_t o_row = row_of(p.o, place.batch, place.head, query);
-    const int64_t d_o_row = row_of(p.d_o, place.batch, place.head, query);
-    Vec<T, kWidth> o[kVectors] = {}, d_o[kVectors] = {};
-#pragma unroll
-    for (int i = 0; i < kVectors; ++i) {
-      const int feature = (i * kLanes + ptx::thread_index() % kLanes) * kWidth;
-      if (feature >= p.value_features) continue;
-      o[i] = load_vector<T, kWidth>(p.o.data, o_row + feature);
-      d_o[i] = load_vector<T, kWidth>(p.d_o.data, d_o_row + feature);
-    }
-    float delta = 0;
-#pragma unroll
-    for (int i = 0; i < kVectors * kWidth; ++i)
-      delta = ptx::fma(widen(o[i / kWidth][i % kWidth]), widen(d_o[i / kWidth][i % kWidth]), delta);
-    return delta;
+    const QueryBlock place(p, Config::kQueries, ptx::block_count() - 1 - ptx::block_index(),
+                           p.late.workers > 0 ? p.heads_per_item : p.heads);
+    Preparation<Config, kThreads>::run(p, place);
   }
 };
 
@@ -134,7 +43,7 @@ struct FinishQueries {
     const BackwardLaunch& p = params.fixed;
     ptx::launch_dependents();
     ptx::wait_for_prior_grid();
-    const QueryBlock place(p, kQueries, ptx::block_count() - 1 - ptx::block_index());
+    const QueryBlock place(p, kQueries, ptx::block_count() - 1 - ptx::block_index(), p.heads);
     const Visibility visible = visibility_of(p, place.batch);
     const int first = place.block * kQueries;
     const int stored = stored_rows(p.d_q, p.queries, visible.queries);
@@ -153,15 +62,20 @@ struct FinishQueries {
       }
     }
     const auto staging = SharedAllocator().take<Staged<StagingTile, kBackwardConsumers>>();
-    Part::store(p, place.batch, place.head, first, stored, consumer, sums, staging[consumer]);
+    const int feature = Part::first_feature(consumer);
+    store_tokens<typename Config::QueryStore>(
+        p.d_q, p.features - feature, sums, staging[consumer],
+        row_of(p.d_q, place.batch, place.head, 0) + feature * p.d_q.feature_stride, first + Part::first_query(consumer),
+        stored);
   }
 };
 
-/// Config has the type of the Result.
+/// Config has the type of the Result, and the kWidth features of a thread.
 template <class Config>
 struct SumHeads {
   static constexpr int kThreads = kPassThreads;
   static constexpr int kBlocksPerSm = 1;
+  static constexpr int kWidth = Config::kWidth;
   using Params = HeadSumProblem;
 
   static TREADLE_DEVICE void run(const Params& p) {
@@ -171,15 +85,17 @@ struct SumHeads {
     const int batch = sequence / p.heads;
     const int head = sequence % p.heads;
     const int64_t index = int64_t(ptx::block_index() % p.blocks_per_sequence) * kThreads + ptx::thread_index();
-    const int key = index / p.features;
-    const int feature = index % p.features;
+    const int key = index * kWidth / p.features;
+    const int feature = index * kWidth % p.features;
     if (key >= stored_rows(p.result, p.keys, length_of(p.keys, batch))) return;
     const int64_t first = row_of(p.parts, batch, head * p.parts_per_head, key) + feature;
-    float sum = 0;
-#pragma unroll 4
+    Vec<float, kWidth> sums{};
+#pragma unroll 8
     for (int part = 0; part < p.parts_per_head; ++part)
-      sum += load_element<float>(p.parts.data, first + part * p.parts.head_stride);
-    store_feature<typename Config::Result>(p.result, row_of(p.result, batch, head, key), feature, sum);
+      sums = apply<function::Add>(sums, load_vector<float, kWidth>(p.parts.data, first + part * p.parts.head_stride));
+    const int64_t row = row_of(p.result, batch, head, key);
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) store_feature<typename Config::Result>(p.result, row, feature + i, sums[i]);
   }
 };
 

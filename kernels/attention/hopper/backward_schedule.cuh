@@ -14,6 +14,12 @@ struct KeyTile {
   int first_block;  ///< Of the sequence, in the workspace.
 };
 
+/// A tile's place among the blocks of keys that meet a block of queries.
+struct Turn {
+  int earlier;
+  bool is_last;
+};
+
 template <int kQueries>
 TREADLE_DEVICE int first_block_of(const BackwardLaunch& p, int batch) {
   return p.first_blocks ? ptx::load_global(p.first_blocks + batch) : batch * ceil_div(p.queries.capacity, kQueries);
@@ -58,18 +64,10 @@ class QueryWalk {
     return int64_t(tile.first_block + block) * p.heads + head;
   }
 
-  /// How many blocks of keys come before the tile's in this block of queries.
   template <int kQueries, int kKeys = kBackwardKeys>
-  TREADLE_DEVICE int turn(const BackwardLaunch& p, const KeyTile& tile) const {
+  TREADLE_DEVICE Turn turn(const BackwardLaunch& p, const KeyTile& tile) const {
     const Range keys = p.band.over(tile.queries, tile.keys).keys_of({block * kQueries, (block + 1) * kQueries});
-    return tile.first_key / kKeys - keys.begin / kKeys;
-  }
-
-  /// Whether no block of keys comes after the tile's.
-  template <int kQueries>
-  TREADLE_DEVICE bool has_last_turn(const BackwardLaunch& p, const KeyTile& tile) const {
-    const Range keys = p.band.over(tile.queries, tile.keys).keys_of({block * kQueries, (block + 1) * kQueries});
-    return keys.end <= tile.first_key + kBackwardKeys;
+    return {tile.first_key / kKeys - keys.begin / kKeys, keys.end <= tile.first_key + kKeys};
   }
 
   TREADLE_DEVICE void advance(const BackwardLaunch& p, const KeyTile& tile) {
@@ -81,8 +79,26 @@ class QueryWalk {
 
   int block, head;
 
- private:
+ protected:
   int left_;
+};
+
+/// For sliding windows. A block of keys reaches a block of queries after its predecessor, by as many steps as it takes
+/// over that many tokens. So the heads walk all the queries in groups: few enough for Q, dO and dQ to be still in L2,
+/// and enough for the turn to have come.
+template <int kHeads>
+class SweepingQueryWalk : public QueryWalk {
+ public:
+  using QueryWalk::QueryWalk;
+
+  TREADLE_DEVICE void advance(const BackwardLaunch& p, const KeyTile& tile) {
+    --left_;
+    const int heads = ++head - tile.head;
+    if (heads % kHeads != 0) return;
+    const bool ends_sweep = left_ == (tile.top_block - block + 1) * (p.heads_per_item - heads);
+    block = ends_sweep ? tile.top_block : block - 1;
+    head -= ends_sweep ? 0 : kHeads;
+  }
 };
 
 }  // namespace treadle::kernels::attention::hopper

@@ -7,12 +7,16 @@
 
 namespace treadle::kernels::attention::hopper {
 
+struct NoEarlyValues {
+  TREADLE_DEVICE EarlyValues<Patch::kCount> operator()(int) const { return {}; }
+};
+
 /// For one warpgroup and one step. dS leaves out the score's scale, and P leaves out Scalars::kept_scale.
 template <class Config>
 class BackwardScores {
   static constexpr int kQueries = Config::kQueries;
   static constexpr bool kHasScore = kIsGiven<typename Config::Score>;
-  static constexpr bool kIsSparse = kHasPartialBlocks<Config> || !kIsSame<typename Config::Walk, QueryWalk>;
+  static constexpr bool kIsSparse = kHasPartialBlocks<Config> || !kIsSame<typename Config::Walk::Tile, KeyTile>;
   using Params = WithFunctions<BackwardLaunch, Config>;
   using Scores = Accumulator<kQueries>;
   using RowTerms = SharedArray<float, 2 * kQueries>;
@@ -20,8 +24,9 @@ class BackwardScores {
  public:
   /// Whether P and dS come from `exponentiate` or `activate`, and `differentiate`, so that products can run between
   /// the two. `activate` needs the registers to hold both SiLU and its slope.
-  static constexpr bool kIsPlain = !kHasScore && !kIsGiven<typename Config::ScoreGradient> && !kIsWeighted<Config> &&
-                                   !Config::kHasDScore && (Config::kHasSoftmax || kQueries <= kFragmentRows);
+  static constexpr bool kIsPlain = !kHasScore && !kIsGiven<typename Config::ScoreGradient> &&
+                                   !kIsGiven<typename Config::Weight> && !Config::kHasDScore &&
+                                   (Config::kHasSoftmax || (kQueries <= kFragmentRows && !Config::kHasDropout));
 
   template <class Walk>
   TREADLE_DEVICE BackwardScores(const Params& params, const Scalars& scalars, const KeyTile& tile, const Walk& walk,
@@ -40,15 +45,20 @@ class BackwardScores {
                 tile.keys,
                 tile.queries} {}
 
+  /// What dropout removes is negated, which spares the registers for its bits.
   TREADLE_DEVICE void exponentiate(Scores& scores) const {
     const float to_log2 = scalars_.score_scale * kLog2E;
 #pragma unroll
     for (int patch = 0; patch < kPatches; ++patch) {
       const Patch stats = terms_of(patch, 0);
       const Patch products = patch_of(scores, patch);
-      set_patch(scores, patch, make_vec<Patch::kCount>([&](int i) {
-                  return ptx::exp2_approx(ptx::fma(products[i], to_log2, -stats[i]));
-                }));
+      Patch values =
+          make_vec<Patch::kCount>([&](int i) { return ptx::exp2_approx(ptx::fma(products[i], to_log2, -stats[i])); });
+      if constexpr (Config::kHasDropout) {
+        const auto drawn = points_.at(patch).draw(params_.fixed.dropout, scalars_);
+        values = make_vec<Patch::kCount>([&](int i) { return Points::keeps(drawn, i) ? values[i] : -values[i]; });
+      }
+      set_patch(scores, patch, values);
     }
     if (is_at_edge()) mask().apply(scores, 0);
   }
@@ -82,29 +92,52 @@ class BackwardScores {
     }
   }
 
+  /// What multiplies dO, from the scores that `exponentiate` or `transform` leaves.
+  TREADLE_DEVICE auto weights(Scores scores) const {
+    if constexpr (kIsPlain && Config::kHasDropout) {
+#pragma unroll
+      for (int i = 0; i < Scores::kRegisters; ++i) scores[i] = ptx::max(scores[i], 0.0F);
+    }
+    return to_operand_through<typename Config::Q, typename Config::StoredProbability>(scores,
+                                                                                      scalars_.probability_scale);
+  }
+
   TREADLE_DEVICE void differentiate(const Scores& probabilities, Scores& gradients) const {
 #pragma unroll
     for (int patch = 0; patch < kPatches; ++patch) {
-      Patch centred = patch_of(gradients, patch);
-      if constexpr (Config::kHasSoftmax) centred = apply<function::Sub>(centred, terms_of(patch, kQueries));
-      set_patch(gradients, patch, apply<function::Mul>(patch_of(probabilities, patch), centred));
+      const Patch deltas = Config::kHasSoftmax ? terms_of(patch, kQueries) : Patch{};
+#pragma unroll
+      for (int i = 0; i < Patch::kCount; ++i) {
+        const float probability = probabilities[patch * Patch::kCount + i];
+        float& gradient = gradients[patch * Patch::kCount + i];
+        if constexpr (Config::kHasDropout) {
+          const float whole = ptx::abs(probability);
+          gradient = (probability + whole) * (0.5F * scalars_.kept_scale * gradient) - whole * deltas[i];
+        } else {
+          gradient = probability * (gradient - deltas[i]);
+        }
+      }
     }
   }
 
-  /// Both at once, with the problem's functions and dropout.
-  TREADLE_DEVICE void transform(Scores& scores, Scores& gradients) const {
+  /// Both at once, with the problem's functions and dropout. `early` gives the EarlyValues of each patch.
+  template <class Early = NoEarlyValues>
+  TREADLE_DEVICE void transform(Scores& scores, Scores& gradients, const Early& early = {}) const {
     if constexpr (Config::kHasSoftmax)
-      through_softmax(scores, gradients);
+      through_softmax(scores, gradients, early);
     else
-      through_silu(scores, gradients);
+      through_silu(scores, gradients, early);
   }
+
+  TREADLE_DEVICE const auto& points() const { return points_; }
 
  private:
   static constexpr int kPatches = kQueries / kPatchColumns;
   static constexpr int kQueryHalves = ceil_div(kQueries, kSmallestBlock);
   using Points = PatchPoints<RowsAre::kKeys>;
 
-  TREADLE_DEVICE void through_softmax(Scores& scores, Scores& gradients) const {
+  template <class Early>
+  TREADLE_DEVICE void through_softmax(Scores& scores, Scores& gradients, const Early& early) const {
 #pragma unroll
     for (int patch = 0; patch < kPatches; ++patch) {
       const auto points = points_.at(patch);
@@ -112,8 +145,8 @@ class BackwardScores {
       const Patch stats = terms_of(patch, 0);
       Patch exponents;
       if constexpr (kHasScore)
-        exponents =
-            apply<function::Mul>(apply<function::Sub>(evaluate(params_.score, points, scaled), stats), splat(kLog2E));
+        exponents = apply<function::Mul>(
+            apply<function::Sub>(evaluate(params_.score, points, scaled, {}, early(patch)), stats), splat(kLog2E));
       else
         exponents = make_vec<Patch::kCount>([&](int i) { return ptx::fma(scaled[i], kLog2E, -stats[i]); });
       const Patch probabilities = make_vec<Patch::kCount>(
@@ -133,14 +166,16 @@ class BackwardScores {
     }
   }
 
-  TREADLE_DEVICE void through_silu(Scores& scores, Scores& gradients) const {
+  template <class Early>
+  TREADLE_DEVICE void through_silu(Scores& scores, Scores& gradients, const Early& early) const {
 #pragma unroll
     for (int patch = 0; patch < kPatches; ++patch) {
       const auto points = points_.at(patch);
       const Patch products = patch_of(scores, patch);
       const Patch scaled = apply<function::Mul>(products, splat(scalars_.score_scale));
       Patch halves = apply<function::Mul>(products, splat(0.5F * scalars_.score_scale));
-      if constexpr (kHasScore) halves = apply<function::Mul>(evaluate(params_.score, points, scaled), splat(0.5F));
+      if constexpr (kHasScore)
+        halves = apply<function::Mul>(evaluate(params_.score, points, scaled, {}, early(patch)), splat(0.5F));
       Patch values, slopes;
 #pragma unroll
       for (int i = 0; i < Patch::kCount; ++i) {

@@ -2,9 +2,7 @@
 #pragma once
 
 #include "attention/hopper/listed_walks.cuh"
-#include "attention/hopper/loader.cuh"
-#include "attention/hopper/query_sums.cuh"
-#include "attention/hopper/store.cuh"
+#include "attention/hopper/query_senders.cuh"
 #include "primitives/wgmma.cuh"
 
 namespace treadle::kernels::attention::hopper {
@@ -34,11 +32,14 @@ class Rendezvous {
 template <class Config>
 struct BackwardStorage {
   using T = typename Config::Q;
-  using QuerySums = typename Config::QuerySums;
   static constexpr int kConsumerWarps = kBackwardConsumers * kWarpgroupWarps;
-  static constexpr bool kHasSenders = Config::kForKeys && QuerySums::kHasSender;
+  static constexpr int kSenders = Config::kHasSenders ? kBackwardConsumers : 0;
+  static constexpr bool kPassesTurns = Config::kHasSenders && Config::kIsOrdered;
+  /// The consumers run half a step apart, which needs a second stage of what they share.
+  static constexpr bool kIsStaggered =
+      Config::kHasSenders && Config::kKeyStages > 1 && Config::kQueryStages > 1 && Config::kGradientStages > 1;
   template <int kStages>
-  using Pipe = Pipeline<kStages, kConsumerWarps, 1, Config::kIsLean>;
+  using Pipe = Pipeline<kStages, kConsumerWarps, 1, true>;
   /// Each consumer's columns of K, for dQ, are whole panels.
   using KeyBlock =
       SharedTile<T, kBackwardKeys, Config::kFeatures, widest_swizzle(QueryPart<Config>::kColumns * sizeof(T))>;
@@ -48,15 +49,17 @@ struct BackwardStorage {
   using Queries = Staged<SharedTile<T, Config::kQueries, Config::kFeatures>, Config::kQueryStages>;
   using Gradients = Staged<SharedTile<T, Config::kQueries, Config::kValueFeatures>, Config::kGradientStages>;
   using ScoreGradients = Staged<SharedTile<T, kBackwardKeys, Config::kQueries>, 2>;
+  using QueryQuads = Staged<typename QueryBuffer<Config>::Quads, kSenders>;
   using RowTerms = Staged<SharedArray<float, 2 * Config::kQueries>, Config::kQueryStages>;
-  using AllQuerySums = Staged<QuerySums, kBackwardConsumers>;
-  using Tiles =
-      Mailbox<typename Config::Walk::Tile, kConsumerWarps + (kHasSenders ? kBackwardConsumers : 0), Config::kIsLean>;
+  using Tiles = Mailbox<typename Config::Walk::Tile, kConsumerWarps + kSenders + kPassesTurns, true>;
+  using Deliveries = Staged<SharedArray<Delivery, 1>, kSenders>;
+  using QueryPipes = Staged<typename QueryBuffer<Config>::Pipe, kSenders>;
+  using Written = Staged<Rendezvous, kBackwardConsumers>;
 
-  static_assert(kBackwardConsumers * QuerySums::kBarrierBytes + Tiles::kBytes + Rendezvous::kBytes +
+  static_assert(Tiles::kBytes + Deliveries::kBytes + QueryPipes::kBytes + SentPipe::kBytes + Written::kBytes +
                     Pipe<Config::kKeyStages>::kBytes + Pipe<Config::kValueStages>::kBytes +
                     Pipe<Config::kQueryStages>::kBytes + Pipe<Config::kGradientStages>::kBytes <=
-                kSmallSharedBytes);
+                kBackwardSmallBytes);
 
   SharedAllocator allocator;
   Keys k = allocator.take<Keys>();
@@ -64,19 +67,30 @@ struct BackwardStorage {
   Queries q = allocator.take<Queries>();
   Gradients d_o = allocator.take<Gradients>();
   ScoreGradients d_s = allocator.take<ScoreGradients>();
-  RowTerms row_terms = allocator.take<RowTerms>();  // They arrive with Q.
-  AllQuerySums query_sums = allocator.take<AllQuerySums>();
+  QueryQuads query_quads = allocator.take<QueryQuads>();  // As aligned as the tiles, since it holds tiles too.
+  RowTerms row_terms = allocator.take<RowTerms>();        // They arrive with Q.
   Tiles tiles = allocator.take<Tiles>();
-  Rendezvous d_s_written = allocator.take<Rendezvous>();
+  Deliveries deliveries = allocator.take<Deliveries>();
+  QueryPipes query_pipes = allocator.take<QueryPipes>();
+  SentPipe sent = allocator.take<SentPipe>();
+  /// For dS. Staggered consumers arrive at one each, and others both at the first.
+  Written written = allocator.take<Written>();
   Pipe<Config::kKeyStages> k_pipe = allocator.take<Pipe<Config::kKeyStages>>();
   Pipe<Config::kValueStages> v_pipe = allocator.take<Pipe<Config::kValueStages>>();
   Pipe<Config::kQueryStages> q_pipe = allocator.take<Pipe<Config::kQueryStages>>();
   Pipe<Config::kGradientStages> d_o_pipe = allocator.take<Pipe<Config::kGradientStages>>();
 
+  TREADLE_DEVICE QueryBuffer<Config> query_buffer(int consumer) const {
+    return {query_quads[consumer], query_pipes[consumer], deliveries[consumer]};
+  }
+
   TREADLE_DEVICE void initialize() const {
-    for (int consumer = 0; consumer < kBackwardConsumers; ++consumer) query_sums[consumer].initialize();
+    for (int consumer = 0; consumer < kBackwardConsumers; ++consumer) {
+      if constexpr (Config::kHasSenders) query_pipes[consumer].initialize();
+      written[consumer].initialize(kIsStaggered ? kWarpgroupWarps : kConsumerWarps);
+    }
     tiles.initialize();
-    d_s_written.initialize(kConsumerWarps);
+    sent.initialize(kBackwardConsumers);
     k_pipe.initialize();
     v_pipe.initialize();
     q_pipe.initialize();

@@ -81,17 +81,20 @@ struct ListBlocks {
     const int sequence = index / query_tiles(p);
     const int batch = sequence / lists.heads;
     const Visibility visible = visibility_of(p, batch);
-    int count = 0;
+    const auto store_turn = [&](int key_tile, int turn) {
+      ptx::store_global(lists.turns + (sequence * lists.tiles + key_tile) * lists.pitch + query_tile, turn);
+    };
+    int count = 0, last = -1;
     for (int first = 0; first * Config::kKeys < visible.keys; first += kWarpThreads) {
       const int key_tile = first + ptx::lane_index();
       const bool is_kept = !step_at(p, visible, batch, sequence % lists.heads, query_tile, key_tile).is_empty();
       const uint32_t kept = ptx::ballot(is_kept);
-      if (is_kept) {
-        ptx::store_global(lists.turns + (sequence * lists.tiles + key_tile) * lists.pitch + query_tile,
-                          count + rank_in(kept));
-      }
+      if (is_kept || key_tile == 0) store_turn(key_tile, 2 * (count + rank_in(kept)));
       count += ptx::popc(kept);
+      if (kept != 0) last = first + 31 - ptx::clz(kept);
     }
+    if (ptx::lane_index() == max(last, 0) % kWarpThreads)
+      store_turn(max(last, 0), count > 0 ? 2 * count - 1 : BlockLists::kUnmet);
   }
 };
 

@@ -62,8 +62,9 @@ class ListedQueryWalk : public QueryWalk {
   TREADLE_DEVICE ListedStep step() const { return step_; }
 
   template <int kQueries, int kKeys = kBackwardKeys>
-  TREADLE_DEVICE int turn(const BackwardLaunch& p, const Tile& tile) const {
-    return ptx::load_global(p.lists.turns + tile.list + block);
+  TREADLE_DEVICE Turn turn(const BackwardLaunch& p, const Tile& tile) const {
+    const int turn = uniform(ptx::load_global(p.lists.turns + tile.list + block));
+    return {turn >> 1, (turn & 1) != 0};
   }
 
   TREADLE_DEVICE void advance(const BackwardLaunch& p, const Tile& tile) {

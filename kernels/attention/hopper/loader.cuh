@@ -28,6 +28,11 @@ class RowRun {
     tma::prefetch<Tile>(map_.map, {0, head, first_row_ + row, shift_, ClippedMap::kRows});
   }
 
+  template <class Tile>
+  TREADLE_DEVICE void store(Tile tile, int head, int row, int first_feature) const {
+    tma::store(tile, map_.map, {first_feature, head, first_row_ + row, shift_, ClippedMap::kRows});
+  }
+
   /// A whole warp calls this, to fill the pipeline's next stage.
   template <class Pipe, class Tiles>
   TREADLE_DEVICE void fill(Pipe& pipe, Tiles tiles, int head, int row,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/params.h"
+#include "numeric/divisor.h"
 
 namespace treadle::kernels::attention::hopper {
 
@@ -89,9 +90,11 @@ struct ListedStep {
 /// A list for each tile of each head of the block map: a count, so many ListedSteps, and zeros for walks to read ahead.
 struct BlockLists {
   static constexpr int kOverrun = 3;
+  static constexpr int kUnmet = -1;
 
   int* entries;
-  /// For lists of queries, at a list's start plus a block's number: how many tiles of keys meet that block earlier.
+  /// For lists of queries, at a list's start plus a block's number: twice the tiles of keys that meet that block
+  /// earlier, plus 1 if none does later. The first list has kUnmet for a block that no tile meets.
   int* turns;
   int batches;  ///< 1 if they all share their lists.
   int heads, tiles;
@@ -124,18 +127,30 @@ struct ForwardLaunch : ForwardProblem {
 
 inline constexpr int kBackwardKeys = 128;
 inline constexpr int kBackwardConsumers = 2;
+inline constexpr int kBackwardSmallBytes = 1024;  ///< For barriers and the mailbox.
 inline constexpr int kPassThreads = 256;
 inline constexpr int kTurnsPerEntry = 8;  ///< One for each consumer warp.
 
+/// See LatePreparation. A sequence here has the heads of one item.
+struct LateWork {
+  int workers;
+  int first_sequence, sequences;
+  int blocks_per_sequence;
+  int* counts;  ///< For each sequence: the warps that have prepared their part of a block.
+};
+
 /// The workspace has an entry for each block of queries in each head.
 struct BackwardLaunch : BackwardProblem {
-  ClippedMap q_map, k_map, v_map, d_o_map;
+  ClippedMap q_map, k_map, v_map, d_o_map, d_q_map, d_k_map, d_v_map;
   ItemOrder order;
+  LateWork late;
   int heads_per_item;
-  int* first_blocks;  ///< Of each batch entry. Without it, each has room for the longest sequence.
-  float* row_terms;   ///< Per entry: each row's Stats as a power of two, then each row's dO . O.
-  float* d_q_sums;    ///< Per entry: the consumers' accumulators, as their threads hold them.
-  int* turns;         ///< Per entry: how many blocks of keys have been added.
+  Divisor item_of_head;  ///< The same.
+  bool adds_in_order;    ///< Otherwise only the first and the last block of keys keep their turns.
+  int* first_blocks;     ///< Of each batch entry. Without it, each has room for the longest sequence.
+  float* row_terms;      ///< Per entry: each row's Stats as a power of two, then each row's dO . O.
+  float* d_q_sums;       ///< Per entry: the consumers' accumulators, as their threads hold them.
+  int* turns;            ///< Per entry: how many blocks of keys have been added.
   BlockLists lists;
 };
 

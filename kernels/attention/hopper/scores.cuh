@@ -195,14 +195,18 @@ struct PatchPoints {
     }
   }
 
+  /// Where the rows are keys.
+  static TREADLE_DEVICE bool keeps(uint32_t drawn, int i) {
+    return drawn & 1U << (i % 2 * 8 + Dropout::place(Layout::column_offset(i), 8 * Layout::row_half(i)));
+  }
+
   /// Zeroes the values that dropout removes.
   static TREADLE_DEVICE Patch drop(const Dropout& dropout, const Drawn& drawn, const Patch& values) {
     return make_vec<kCount>([&](int i) {
       if constexpr (kRowsAre == RowsAre::kQueries) {
         return dropout.is_kept(drawn, i) ? values[i] : 0.0F;
       } else {
-        const int place = Dropout::place(Layout::column_offset(i), 8 * Layout::row_half(i));
-        return drawn & 1U << (i % 2 * 8 + place) ? values[i] : 0.0F;
+        return keeps(drawn, i) ? values[i] : 0.0F;
       }
     });
   }

@@ -122,8 +122,7 @@ class Backward {
     } else {
       pointwise.activate(scores, probabilities);
     }
-    if constexpr (Config::kHasSoftmax || !Pointwise::kIsPlain)
-      probabilities = to_operand_through<T, typename Config::StoredProbability>(scores, scalars_.probability_scale);
+    if constexpr (Config::kHasSoftmax || !Pointwise::kIsPlain) probabilities = pointwise.weights(scores);
     if constexpr (kForValues) add_weighted(d_v_, probabilities, d_o_[stage]);
     if constexpr (kForKeys) {
       if constexpr (Pointwise::kIsPlain) {
@@ -152,7 +151,7 @@ class Backward {
     typename Part::Sums sums{};
     mma::accumulate(sums, mma::lines_from(mma::transposed(d_s_), Part::first_query()), mma::transposed(k_),
                     Part::first_feature());
-    const int turn = Config::kIsOrdered ? walk.template turn<kQueries, kKeys>(p_, tile_) : 0;
+    const int turn = Config::kIsOrdered ? walk.template turn<kQueries, kKeys>(p_, tile_).earlier : 0;
     Part::add(p_, walk.entry(p_, tile_), turn, sums);
   }
 

@@ -10,21 +10,59 @@
 namespace treadle::attention {
 namespace {
 
-std::string suffix_of(const BackwardVariant& variant) {
-  return format("{}{}{}", variant.is_ordered ? "_ordered" : "", variant.is_lean ? "_lean" : "",
-                variant.finishes_queries ? "_finishing" : "");
+std::string_view suffix_of(SumOrder order) {
+  return order == SumOrder::kKeys ? "_ordered" : order == SumOrder::kChained ? "_chained" : "";
 }
 
-/// An item takes all the heads that share its keys, unless that leaves too few items to balance. Then the order of
-/// dK's sums would depend on the batch, so a deterministic problem never splits them.
-int64_t choose_heads_per_item(const AttentionBackward& anchor, const Target& target) {
-  const int64_t group = std::gcd(anchor.heads_per_group(), anchor.heads_per_map());
-  if (anchor.is_deterministic) return group;
-  const int64_t head_items = anchor.batches() * anchor.heads() * ceil_div(anchor.keys.capacity, hopper::kBackwardKeys);
-  int64_t heads = std::clamp<int64_t>(2 * head_items / (3 * target.sm_count), 1, group);
-  while (group % heads != 0) --heads;
-  return heads;
+/// Whether TMA can store the result from tiles of a 16-bit type.
+bool is_copyable(const TokenTensor& tensor) { return is_16_bit_float(tensor.view.dtype) && is_readable(tensor); }
+
+/// The items of so many heads, and their lengths in steps. An item's start and end take about one step more.
+struct Items {
+  double count, mean, longest;
+  bool are_even;
+
+  Items(int64_t heads, const AttentionBackward& anchor, const BackwardTiling& tiling) {
+    const int64_t sequences = anchor.batches() * anchor.heads() / heads;
+    const int64_t reach =
+        std::min(anchor.queries.capacity, int64_t{anchor.band.left} + anchor.band.right + tiling.keys - 1);
+    count = static_cast<double>(sequences * ceil_div(anchor.keys.capacity, tiling.keys));
+    mean = anchor.visible_scores() / (count * tiling.keys * tiling.queries) + 1;
+    longest = static_cast<double>(heads * ceil_div(reach, tiling.queries) + 1);
+    const bool is_triangular = (anchor.band.left < anchor.keys.capacity || anchor.band.right < anchor.keys.capacity) &&
+                               2 * reach > anchor.keys.capacity && 2 * anchor.keys.capacity > reach;
+    are_even = !is_triangular && !anchor.has_lengths() && !anchor.block_map;
+  }
+};
+
+/// For items of so many heads: the time of the busiest SM, and of the sums over items that share their keys.
+double microseconds_with(int64_t heads, const AttentionBackward& anchor, const BackwardTiling& tiling,
+                         const Target& target) {
+  const Items items(heads, anchor, tiling);
+  const double rounds = items.count / target.sm_count;
+  const double steps =
+      items.are_even ? std::ceil(rounds) * items.longest : std::max(rounds * items.mean, items.longest);
+  const double step_flops = 2.0 * tiling.keys * tiling.queries * (3 * tiling.features + 2 * tiling.value_features);
+  const double main = roofline_microseconds(steps * step_flops * target.sm_count, 0, target);
+  if (heads == anchor.heads_per_group()) return main;
+  const double part_bytes = items.count * tiling.keys * (tiling.features + tiling.value_features) * sizeof(float);
+  return main + roofline_microseconds(0, 2 * part_bytes, target);
 }
+
+/// An item takes all the heads that share its keys, unless more items balance better. Then the order of dK's sums
+/// would depend on the batch, so a deterministic problem never splits them.
+int64_t choose_heads_per_item(const AttentionBackward& anchor, const BackwardTiling& tiling, const Target& target) {
+  const int64_t group = std::gcd(anchor.heads_per_group(), anchor.heads_per_map());
+  int64_t best = group;
+  for (int64_t heads = group / 2; heads > 0 && !anchor.is_deterministic; --heads) {
+    if (group % heads != 0) continue;
+    if (microseconds_with(heads, anchor, tiling, target) < microseconds_with(best, anchor, tiling, target))
+      best = heads;
+  }
+  return best;
+}
+
+constexpr int kLineWords = 32;  // The kernels move the sums of dQ up to the start of a line.
 
 class BackwardPlan {
  public:
@@ -35,7 +73,7 @@ class BackwardPlan {
         anchor_(given),
         scratch_(given.batches()),
         tiling_(std::move(tiling)),
-        heads_per_item_(choose_heads_per_item(given, target)),
+        heads_per_item_(choose_heads_per_item(given, tiling_, target)),
         variant_(variant) {
     for (TokenTensor* tensor : {&anchor_.q, &anchor_.d_o}) scratch_.make_readable(*tensor, given.queries, type);
     if (given.has_softmax) {
@@ -49,6 +87,7 @@ class BackwardPlan {
       *gradient = scratch_.allocate(Dtype::kFloat32,
                                     {given.batches(), item_heads(), given.keys.capacity, gradient->features()});
     }
+    tiling_.copies_keys = tiling_.copies_keys && is_copyable(anchor_.d_k) && is_copyable(anchor_.d_v);
     blocks_ = std::min<int64_t>(target.sm_count, items());
 
     int64_t query_blocks = dense_query_blocks();
@@ -58,25 +97,28 @@ class BackwardPlan {
     }
     const int64_t entries = query_blocks * given.heads();
     counters_ = allocate_words(2);
+    late_ = late_work();
+    late_counts_ = allocate_words(late_.workers > 0 ? late_.sequences : 0);
     row_terms_ = allocate_words(entries * 2 * tiling_.queries);
     turns_ = allocate_words(entries * hopper::kTurnsPerEntry);
-    query_sums_ = allocate_words(entries * tiling_.queries * tiling_.features);
+    query_sums_ = allocate_words(entries * tiling_.queries * tiling_.features + kLineWords);
     if (given.block_map)
-      lists_.emplace(given, BlockListPlan::Shape{tiling_.queries, tiling_.keys, true, variant.is_ordered}, scratch_);
+      lists_.emplace(given, BlockListPlan::Shape{tiling_.queries, tiling_.keys, true, is_ordered()}, scratch_);
   }
 
   Candidate candidate(const Target& target) const {
     // Tiles with different lists do not reach a block of queries in their order, and then wait for each other.
-    const double cost_of_order = lists_ ? 2 : family_.cost_of_order;
+    const double cost_of_order = lists_ ? 2 : tiling_.passes.front().has_senders ? 1.02 : family_.cost_of_order;
+    const bool is_repeatable = variant_.order == SumOrder::kKeys;
     const double flops = 2 * anchor_.visible_scores() * (3 * tiling_.features + 2 * tiling_.value_features);
     const double query_bytes = bytes_of(anchor_.q, anchor_.queries, anchor_.batches());
-    const double main =
-        roofline_microseconds(flops, 4 * query_bytes, target) * (variant_.is_ordered ? cost_of_order : 1);
-    const double passes = roofline_microseconds(0, (variant_.is_ordered ? 5 : 7) * query_bytes, target);
-    return {.name = format("{}x{}{}", tiling_.queries, tiling_.keys, suffix_of(variant_)),
+    const double main = roofline_microseconds(flops, 4 * query_bytes, target) * (is_repeatable ? cost_of_order : 1);
+    const double passes = roofline_microseconds(
+        0, (2 + (is_ordered() ? 0 : 2) + (tiling_.finishes_queries ? 0 : 3)) * query_bytes, target);
+    return {.name = format("{}x{}{}", tiling_.queries, tiling_.keys, suffix_of(variant_.order)),
             .microseconds = main + passes,
             .numerical_notes = notes_of(NumericalNote_t::TENSOR_CORE) |
-                               (variant_.is_ordered ? 0 : notes_of(NumericalNote_t::NONDETERMINISTIC)),
+                               (is_repeatable ? 0 : notes_of(NumericalNote_t::NONDETERMINISTIC)),
             .scratch_bytes = scratch_.bytes(),
             .shared_bytes = family_.block_size(tiling_, tiling_.passes.front()).shared_bytes};
   }
@@ -91,13 +133,14 @@ class BackwardPlan {
     const Arguments arguments = binder.arguments();
     actions.emplace_back(prepare_call(arguments));
     for (const BackwardPass& pass : tiling_.passes) actions.emplace_back(main_call(pass));
-    if (!variant_.finishes_queries) actions.emplace_back(finish_call(arguments));
+    if (!tiling_.finishes_queries) actions.emplace_back(finish_call(arguments));
     if (given_.d_k.heads() != item_heads()) actions.emplace_back(sum_heads_call(anchor_.d_k, given_.d_k));
     if (given_.d_v.heads() != item_heads()) actions.emplace_back(sum_heads_call(anchor_.d_v, given_.d_v));
     return actions;
   }
 
  private:
+  bool is_ordered() const { return variant_.order != SumOrder::kAny; }
   int64_t item_heads() const { return anchor_.heads() / heads_per_item_; }
   int64_t items() const { return anchor_.batches() * item_heads() * ceil_div(anchor_.keys.capacity, tiling_.keys); }
   int64_t dense_query_blocks() const { return anchor_.batches() * ceil_div(anchor_.queries.capacity, tiling_.queries); }
@@ -105,28 +148,63 @@ class BackwardPlan {
 
   /// Interleaving heads sets how far each block of keys trails the one before it. It should be far enough not to wait
   /// for its turn at dQ, and near enough to find Q, dO and dQ in L2.
-  int section() const {
-    const double kLagSteps = 15 / 10.0;
-    const double steps = anchor_.visible_scores() / (static_cast<double>(items()) * tiling_.keys * tiling_.queries) + 1;
-    return static_cast<int>(std::ceil(kLagSteps * static_cast<double>(blocks_) / steps));
+  hopper::ItemOrder item_order() const {
+    constexpr int kTailRounds = 2, kLongestTrain = 4;
+    const Items lengths(heads_per_item_, anchor_, tiling_);
+    const double lag_steps = lengths.mean < 8 ? 2.8 : 1.5;  // The dQ of an item's last step is late.
+    const auto section = static_cast<int64_t>(std::ceil(lag_steps * static_cast<double>(blocks_) / lengths.mean));
+    const int64_t sequences = anchor_.batches() * item_heads(), key_tiles = items() / sequences;
+    const int64_t tail = lengths.are_even ? 0 : std::max(ceil_div(kTailRounds * blocks_, key_tiles), section);
+    // Sections of equal size, as the blocks of a small one would wait for each other.
+    const int64_t body = anchor_.has_lengths() ? section : std::max(sequences - tail, section);
+    return {.heads = static_cast<int>(item_heads()),
+            .section = static_cast<int>(ceil_div(body, (body + section / 2) / section)),
+            .tail = static_cast<int>(std::min(tail * key_tiles, items())),
+            .train = static_cast<int>(std::clamp<int64_t>(ceil_div(tail, section), 1, kLongestTrain))};
+  }
+
+  /// The pass prepares the sequences of the first items. The workers must outrun the other blocks, and the items
+  /// that they miss meanwhile must not add a round.
+  hopper::LateWork late_work() const {
+    constexpr int kShareOfBlocks = 6, kFewestRounds = 6, kFewestSteps = 2;
+    const auto sequences = static_cast<int>(anchor_.batches() * item_heads());
+    const int64_t key_tiles = items() / sequences;
+    const int64_t query_blocks = heads_per_item_ * ceil_div(anchor_.queries.capacity, tiling_.queries);
+    hopper::LateWork work{0, sequences, sequences, static_cast<int>(query_blocks), nullptr};
+    const bool is_worthwhile = tiling_.finishes_queries && anchor_.has_softmax && !anchor_.has_lengths() &&
+                               !first_blocks_ && key_tiles >= kFewestSteps && items() >= kFewestRounds * blocks_;
+    if (!is_worthwhile) return work;
+    work.first_sequence = static_cast<int>(
+        std::min<int64_t>(round_up<int64_t>(ceil_div(blocks_, key_tiles), item_order().section), sequences));
+    work.workers = static_cast<int>(std::max<int64_t>(blocks_ / kShareOfBlocks, 1));
+    return work;
+  }
+
+  /// The last blocks of keys of a sequence have shorter sweeps and wait for the others, so they must be few.
+  std::string walk() const {
+    constexpr int kLagSteps = 2, kFewestWindows = 16;
+    if (lists_) return "ListedQueryWalk";
+    const int heads = kLagSteps * tiling_.queries / tiling_.keys;
+    const bool slides = (anchor_.band.left + int64_t{anchor_.band.right}) * kFewestWindows < anchor_.keys.capacity;
+    const bool sweeps =
+        slides && tiling_.passes.front().key_stages > 1 && heads_per_item_ > heads && heads_per_item_ % heads == 0;
+    return sweeps ? format("SweepingQueryWalk<{}>", heads) : "QueryWalk";
   }
 
   void fill(Binder& binder, hopper::BackwardLaunch& params, int counter = 0) const {
-    constexpr int kTailRounds = 2;
-    constexpr int kLongestTrain = 4;
     binder.fill(params, anchor_);
     binder.fill(params.o, anchor_.o, kVectorBytes);
     binder.fill(params.d_o, anchor_.d_o, kVectorBytes);
     binder.fill(params.d_q, anchor_.d_q, store_for(anchor_.d_q).alignment);
     binder.fill(params.d_k, anchor_.d_k, store_for(anchor_.d_k).alignment);
     binder.fill(params.d_v, anchor_.d_v, store_for(anchor_.d_v).alignment);
+    params.order = item_order();
     binder.point(params.order.counter, {kScratch, counters_.offset + counter * int64_t{sizeof(int)}}, sizeof(int));
-    params.order.heads = static_cast<int>(item_heads());
-    params.order.section = section();
-    params.order.tail = static_cast<int>(kTailRounds * blocks_);
-    const int64_t tail_heads = ceil_div(params.order.tail, ceil_div(anchor_.keys.capacity, tiling_.keys));
-    params.order.train = static_cast<int>(std::min<int64_t>(ceil_div(tail_heads, section()), kLongestTrain));
     params.heads_per_item = static_cast<int>(heads_per_item_);
+    params.item_of_head = kernels::Divisor::of(heads_per_item_);
+    params.adds_in_order = variant_.order == SumOrder::kKeys;
+    params.late = late_;
+    if (late_.workers > 0) binder.point(params.late.counts, late_counts_, sizeof(int));
     if (first_blocks_) binder.point(params.first_blocks, *first_blocks_, sizeof(int));
     binder.point(params.row_terms, row_terms_, kVectorBytes);
     binder.point(params.d_q_sums, query_sums_, kVectorBytes);
@@ -139,8 +217,15 @@ class BackwardPlan {
     config.constant("kQueries", tiling_.queries)
         .constant("kKeys", tiling_.keys)
         .constant("kFeatures", tiling_.features);
-    return config.constant("kFinishesQueries", variant_.finishes_queries)
+    return config.constant("kFinishesQueries", tiling_.finishes_queries)
         .type("QueryStore", store_for(anchor_.d_q).policy);
+  }
+
+  StructWriter preparation() const {
+    StructWriter config = shapes().type("Q", anchor_.q.view.dtype).constant("kValueFeatures", tiling_.value_features);
+    config.constant("kHasScore", anchor_.score.has_value()).constant("kIsOrdered", is_ordered());
+    config.constant("kHasDStats", anchor_.d_stats.has_value()).constant("kHasSoftmax", anchor_.has_softmax);
+    return config.constant("kHasLists", lists_.has_value());
   }
 
   Launch pass_launch(Arguments arguments, BlockSize block) const {
@@ -152,12 +237,10 @@ class BackwardPlan {
   }
 
   KernelCall prepare_call(const Arguments& arguments) const {
-    StructWriter config = shapes().type("Q", anchor_.q.view.dtype).constant("kValueFeatures", tiling_.value_features);
-    config.constant("kHasScore", anchor_.score.has_value()).constant("kIsOrdered", variant_.is_ordered);
-    config.constant("kHasDStats", anchor_.d_stats.has_value()).constant("kHasSoftmax", anchor_.has_softmax);
-    config.constant("kHasLists", lists_.has_value());
-    return {source_of("attention_prepare", "hopper/backward_passes.cuh", "PrepareBackward", config.str()),
-            pass_launch(arguments, {hopper::kPassThreads, 0})};
+    Launch launch = pass_launch(arguments, {hopper::kPassThreads, 0});
+    launch.blocks = int64_t{late_.first_sequence} * late_.blocks_per_sequence;
+    return {source_of("attention_prepare", "hopper/backward_passes.cuh", "PrepareBackward", preparation().str()),
+            std::move(launch)};
   }
 
   KernelCall finish_call(const Arguments& arguments) const {
@@ -174,22 +257,23 @@ class BackwardPlan {
     fill(binder, params, pass.for_keys ? 0 : 1);
     family_.bind_loads(binder, params, anchor_, tiling_);
 
-    StructWriter config = shapes().type("Q", anchor_.q.view.dtype).constant("kValueFeatures", tiling_.value_features);
+    StructWriter config = preparation();
     config.constant("kForKeys", pass.for_keys).constant("kForValues", pass.for_values);
     config.constant("kKeyStages", pass.key_stages).constant("kValueStages", pass.value_stages);
     config.constant("kQueryStages", pass.query_stages).constant("kGradientStages", pass.gradient_stages);
     config.constant("kHasAmax", anchor_.score_gradient_amax.has_value());
-    config.constant("kIsOrdered", variant_.is_ordered).constant("kHasDropout", anchor_.drop_probability.has_value());
-    config.constant("kHasDScore", anchor_.d_score.has_value()).constant("kHasSoftmax", anchor_.has_softmax);
+    config.constant("kHasDropout", anchor_.drop_probability.has_value());
+    config.constant("kHasDScore", anchor_.d_score.has_value());
     config.constant("kHasIntervals", anchor_.key_intervals.has_value());
-    config.type("Walk", lists_ ? "ListedQueryWalk" : "QueryWalk").constant("kIsLean", variant_.is_lean);
+    config.type("Walk", walk());
     config.constant("kHasIdleSteps", anchor_.block_map && anchor_.block_map->key_block % tiling_.keys != 0);
     config.type("StoredProbability", anchor_.rounding.probabilities).type("StoredGradient", anchor_.rounding.gradients);
     config.type("DScore", anchor_.d_score ? anchor_.d_score->view.dtype : Dtype::kFloat32);
-    config.type("QuerySums", pass.stages_query_sums ? "StagedQuerySums<Config>" : "DirectQuerySums<Config>");
+    config.constant("kHasSenders", pass.has_senders).constant("kCopiesKeys", tiling_.copies_keys);
     config.type("KeyStore", store_for(anchor_.d_k).policy).type("ValueStore", store_for(anchor_.d_v).policy);
     Functions functions = Functions::of(anchor_);
     functions.shares_reads = true;
+    functions.fetches_bias = tiling_.fetches_bias;
     const BlockSize block = family_.block_size(tiling_, pass);
     return {source_of(format("{}_attention_backward", family_.name), format("{}/backward.cuh", family_.name),
                       "Backward", functions.source(config)),
@@ -201,17 +285,18 @@ class BackwardPlan {
   }
 
   KernelCall sum_heads_call(const TokenTensor& parts, const TokenTensor& result) const {
+    const int width = result.features() % 4 == 0 ? 4 : 1;
     hopper::HeadSumProblem params{.heads = static_cast<int>(result.heads()),
                                   .parts_per_head = static_cast<int>(parts.heads() / result.heads()),
                                   .features = static_cast<int>(result.features()),
-                                  .blocks_per_sequence = static_cast<int>(
-                                      ceil_div(anchor_.keys.capacity * result.features(), hopper::kPassThreads))};
+                                  .blocks_per_sequence = static_cast<int>(ceil_div(
+                                      anchor_.keys.capacity * result.features() / width, hopper::kPassThreads))};
     Binder binder(params);
-    binder.fill(params.parts, parts);
+    binder.fill(params.parts, parts, width * int{sizeof(float)});
     binder.fill(params.result, result);
     binder.fill(params.keys, anchor_.keys);
     return {source_of("attention_sum_heads", "hopper/backward_passes.cuh", "SumHeads",
-                      StructWriter("Config").type("Result", result.view.dtype).str()),
+                      StructWriter("Config").type("Result", result.view.dtype).constant("kWidth", width).str()),
             {.blocks = anchor_.batches() * params.heads * params.blocks_per_sequence,
              .threads = hopper::kPassThreads,
              .starts_early = true,
@@ -228,7 +313,8 @@ class BackwardPlan {
   int64_t blocks_ = 0;
   std::optional<Address> first_blocks_;
   std::optional<BlockListPlan> lists_;
-  Address counters_, row_terms_, turns_, query_sums_;
+  hopper::LateWork late_{};
+  Address counters_, late_counts_, row_terms_, turns_, query_sums_;
 };
 
 }  // namespace
@@ -242,11 +328,14 @@ Offer offer_backward(const BackwardFamily& family, const Step& step, const Targe
   Offer result;
   double handicap = 1;
   for (BackwardVariant variant : family.variants(*anchor)) {
-    const std::optional<BackwardTiling> tiling = family.choose_tiling(*anchor, variant, target);
+    std::optional<BackwardTiling> tiling = family.choose_tiling(*anchor, variant, target);
     if (!tiling) return decline("shared memory holds no whole block of the block map");
-    for (const bool is_ordered : {true, false}) {
-      if (!is_ordered && (anchor->is_deterministic || variant.finishes_queries)) continue;
-      variant.is_ordered = is_ordered;
+    for (const SumOrder order : {SumOrder::kChained, SumOrder::kKeys, SumOrder::kAny}) {
+      variant.order = order;
+      tiling->finishes_queries =
+          order != SumOrder::kAny && tiling->passes.front().has_senders && is_copyable(anchor->d_q);
+      if (anchor->is_deterministic && order != SumOrder::kKeys) continue;
+      if (order == SumOrder::kChained && (!tiling->finishes_queries || anchor->block_map)) continue;
       const auto plan = std::make_shared<const BackwardPlan>(family, *anchor, *type, variant, *tiling, target);
       result.candidates.push_back(plan->candidate(target));
       result.candidates.back().microseconds *= handicap;

@@ -9,46 +9,50 @@ namespace {
 
 using hopper::kBackwardConsumers;
 
+constexpr int kWarpRows = 16;
+
 bool has_small_heads(const AttentionBackward& anchor) {
   return std::max(anchor.q.features(), anchor.v.features()) <= 64;
 }
 
 /// Large heads take two passes, as the registers do not hold dK and dV together.
-BackwardTiling tiling_of(const AttentionBackward& anchor, const BackwardVariant& variant) {
+BackwardTiling tiles_of(const AttentionBackward& anchor, const BackwardVariant& variant) {
   const int64_t features = anchor.q.features();
-  const int64_t largest = std::max(features, anchor.v.features());
-  const BackwardPass values{.for_keys = false, .stages_query_sums = false};
-  if (variant.has_short_steps)
-    return {64, 64, 64, {{.key_stages = 2, .value_stages = 2, .query_stages = 4, .gradient_stages = 4}}};
-  if (largest <= 64) return {128, 64, 64, {{.key_stages = 2, .value_stages = 2}}};
-  if (largest <= 128) return {64, 128, 128, {{.key_stages = 2}}};
+  const BackwardPass values{.for_keys = false};
+  BackwardPass pass{.key_stages = 2, .has_senders = true};
+  if (has_small_heads(anchor)) {
+    pass.value_stages = 2;
+    pass.query_stages = pass.gradient_stages = variant.has_short_steps ? 4 : 2;
+    if (variant.has_short_steps) return {64, 64, 64, {pass}};
+    return {128, 64, 64, {pass}};
+  }
+  if (std::max(features, anchor.v.features()) <= 128) return {64, 128, 128, {pass}};
   if (features <= 192 && anchor.v.features() <= 128) {
     const bool is_plain = !anchor.score && !anchor.score_gradient && !anchor.weight && !anchor.drop_probability &&
                           !anchor.d_score && anchor.has_softmax && !anchor.rounding;
-    if (is_plain) return {64, 192, 128, {{.gradient_stages = 1}}};
-    return {64, 192, 128, {{.for_values = false, .gradient_stages = 1}, values}};
+    pass = {.for_values = is_plain, .gradient_stages = 1, .has_senders = true};
+    return {64, 192, 128, is_plain ? std::vector{pass} : std::vector{pass, values}};
   }
-  return {64,
-          256,
-          256,
-          {{.for_values = false, .query_stages = 1, .gradient_stages = 1, .stages_query_sums = false}, values}};
+  const int largest = std::max(features, anchor.v.features()) <= 192 ? 192 : 256;
+  pass = {.for_values = false, .query_stages = 1, .gradient_stages = 1, .has_senders = largest == 192};
+  return {64, largest, largest, {pass, values}};
+}
+
+std::optional<BackwardTiling> choose_tiling(const AttentionBackward& anchor, const BackwardVariant& variant,
+                                            const Target&) {
+  BackwardTiling tiling = tiles_of(anchor, variant);
+  tiling.copies_keys = tiling.queries == tiling.features + tiling.value_features;
+  tiling.fetches_bias = tiling.queries == kWarpgroupRows;
+  return tiling;
 }
 
 std::vector<BackwardVariant> variants_of(const AttentionBackward& anchor) {
-  const bool needs_registers = anchor.score || anchor.score_gradient || anchor.weight || anchor.is_sparse() ||
-                               !anchor.has_softmax || anchor.rounding;
-  std::vector<BackwardVariant> variants{{.is_lean = true}};
-  if (!needs_registers) variants.insert(variants.begin(), BackwardVariant{});
-  if (has_small_heads(anchor)) {
-    if (!anchor.has_softmax) variants.clear();  // A long step has no registers for SiLU's slopes.
-    variants.insert(needs_registers ? variants.begin() : variants.end(), {.is_lean = true, .has_short_steps = true});
-  }
-  if (anchor.block_map || !tiling_of(anchor, {}).passes.front().stages_query_sums) return variants;
-  for (BackwardVariant variant : std::vector(variants)) {
-    variant.finishes_queries = true;
-    if (variant.is_lean) variants.push_back(variant);
-  }
-  return variants;
+  const BackwardVariant usual, short_steps{.has_short_steps = true};
+  if (!has_small_heads(anchor)) return {usual};
+  if (!anchor.has_softmax) return {short_steps};  // A long step has no registers for SiLU's slopes.
+  const bool needs_registers =
+      anchor.score || anchor.score_gradient || anchor.weight || anchor.is_sparse() || anchor.rounding;
+  return needs_registers ? std::vector{short_steps, usual} : std::vector{usual, short_steps};
 }
 
 /// As Backward and BackwardStorage lay it out.
@@ -56,8 +60,8 @@ BlockSize block_size(const BackwardTiling& tiling, const BackwardPass& pass) {
   const int rows = pass.key_stages * tiling.keys + pass.query_stages * tiling.queries;
   const int value_rows = (pass.for_keys ? pass.value_stages * tiling.keys : 0) + pass.gradient_stages * tiling.queries;
   const int elements = rows * tiling.features + value_rows * tiling.value_features + 2 * tiling.keys * tiling.queries;
-  const int floats = (2 * pass.query_stages + (pass.stages_query_sums ? tiling.features : 0)) * tiling.queries;
-  return {(1 + kBackwardConsumers) * kWarpgroupThreads, 2 * elements + 4 * floats + hopper::kSmallSharedBytes};
+  const int floats = (2 * pass.query_stages + (pass.has_senders ? tiling.features : 0)) * tiling.queries;
+  return {(1 + kBackwardConsumers) * kWarpgroupThreads, 2 * elements + 4 * floats + hopper::kBackwardSmallBytes};
 }
 
 BlockSize finish_block_size(const BackwardTiling&) {
@@ -70,17 +74,17 @@ void bind_maps(Binder& binder, hopper::BackwardLaunch& params, const AttentionBa
   fill_map(binder, params.q_map, params.q, anchor.q, {tiling.features, tiling.queries});
   fill_map(binder, params.d_o_map, params.d_o, anchor.d_o, {tiling.value_features, tiling.queries});
   fill_map(binder, params.k_map, params.k, anchor.k, {key_columns, tiling.keys});
+  if (tiling.finishes_queries) fill_map(binder, params.d_q_map, params.d_q, anchor.d_q, {key_columns, kWarpRows});
+  if (tiling.copies_keys) {
+    fill_map(binder, params.d_k_map, params.d_k, anchor.d_k, {tiling.features, kWarpRows});
+    fill_map(binder, params.d_v_map, params.d_v, anchor.d_v, {tiling.value_features, kWarpRows});
+  }
   fill_map(binder, params.v_map, params.v, anchor.v, {tiling.value_features, tiling.keys});
-}
-
-std::optional<BackwardTiling> choose_tiling(const AttentionBackward& anchor, const BackwardVariant& variant,
-                                            const Target&) {
-  return tiling_of(anchor, variant);
 }
 
 constexpr BackwardFamily kFamily{.name = "hopper",
                                  .is_persistent = true,
-                                 .cost_of_order = 1.06,
+                                 .cost_of_order = 1.3,
                                  .variants = variants_of,
                                  .choose_tiling = choose_tiling,
                                  .block_size = block_size,

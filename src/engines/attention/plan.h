@@ -28,33 +28,41 @@ struct ForwardFamily {
 
 Offer offer_forward(const ForwardFamily& family, const Step& step, const Target& target);
 
+/// In which order the blocks of keys add to a block of dQ.
+enum class SumOrder {
+  kAny,      ///< Into sums that a pass has cleared.
+  kChained,  ///< The first stores the sums and the last takes them, and those between add in any order.
+  kKeys,     ///< That of the keys, which makes the result repeatable.
+};
+
 /// What tells the candidates apart.
 struct BackwardVariant {
-  bool is_ordered = false;
-  bool is_lean = false;
-  bool has_short_steps = false;   ///< Of 64 queries, where small heads otherwise take 128.
-  bool finishes_queries = false;  ///< The last block of keys in the order stores dQ, which saves a pass over it.
+  SumOrder order = SumOrder::kAny;
+  bool has_short_steps = false;  ///< Of 64 queries, where small heads otherwise take 128.
 };
 
 /// One launch of the backward kernel.
 struct BackwardPass {
   bool for_keys = true, for_values = true;
   int key_stages = 1, value_stages = 1, query_stages = 2, gradient_stages = 2;
-  bool stages_query_sums = true;
+  bool has_senders = false;  ///< See query_senders.cuh.
 };
 
 struct BackwardTiling {
   int queries, features, value_features;
   std::vector<BackwardPass> passes;
   int keys = hopper::kBackwardKeys;
+  bool fetches_bias = false;      ///< As in Functions.
+  bool copies_keys = false;       ///< dK and dV leave by TMA, where a stage of dS has room for both.
+  bool finishes_queries = false;  ///< The last block of keys in the order stores dQ, which saves a pass over it.
 };
 
 /// Members that ForwardFamily has too mean the same.
 struct BackwardFamily {
   std::string_view name;
   bool is_persistent;
-  double cost_of_order;  ///< The factor by which waiting for turns at dQ lengthens the kernel.
-  /// The plan offers each of them ordered and not.
+  double cost_of_order;  ///< The factor by which waiting for turns at dQ lengthens a kernel with no senders.
+  /// The plan offers each of them in every order.
   std::vector<BackwardVariant> (*variants)(const AttentionBackward& anchor);
   /// Nothing if shared memory holds none.
   std::optional<BackwardTiling> (*choose_tiling)(const AttentionBackward& anchor, const BackwardVariant& variant,

@@ -71,6 +71,13 @@ void store_global_streaming(T* pointer, const T& value) {
 
 inline void prefetch_l2(const void*) {}
 
+inline constexpr int kLineBytes = 128;
+
+inline void discard_line(const void* pointer) {
+  model::write_global(const_cast<void*>(pointer), kLineBytes);
+  __builtin_memset(const_cast<void*>(pointer), 0xFF, kLineBytes);
+}
+
 [[gnu::const]] uint32_t shared_base();
 
 template <class T>

@@ -151,6 +151,8 @@ struct PlainCopies : TestKernel<kWarpThreads> {
     const auto slots = SharedAllocator().take<SharedArray<Value, 2 * kWarpThreads>>();
     ptx::prefetch_l2(from);
     ptx::store_global(to, ptx::load_global(from));
+    if (kBytes >= 4 && lane == 0) ptx::discard_line(to + 64);  // The lines before it stay, and it can be written again.
+    ptx::sync_warp();
     ptx::store_global(to + 64, ptx::load_global(from + 64, ptx::CacheHint::kEvictLast), ptx::CacheHint::kEvictFirst);
     ptx::store_global_streaming(to + 128, ptx::load_global_streaming(from + 128));
     ptx::store_global(to + 192, ptx::load_global(from + 192));
