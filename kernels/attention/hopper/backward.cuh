@@ -34,7 +34,7 @@ struct Backward {
     publish_barriers();
     ptx::launch_dependents();
     ptx::wait_for_prior_grid();
-    if constexpr (kPrepares) LatePreparation<Config>::run(p, 1 + kBackwardConsumers);
+    if constexpr (Config::kForKeys) LatePreparation<Config>::run(p, 1 + kBackwardConsumers);
 
     const int warpgroup = warpgroup_index();
     if (warpgroup == 0) {
@@ -61,7 +61,6 @@ struct Backward {
   using Walk = typename Config::Walk;
   using Tile = typename Walk::Tile;
   static constexpr int kQueries = Config::kQueries;
-  static constexpr bool kPrepares = Config::kForKeys && Config::kFinishesQueries;
   static constexpr auto kReadOnce = ptx::CacheHint::kEvictFirst;
 
   static TREADLE_DEVICE void prefetch_maps(const BackwardLaunch& p) {
@@ -76,7 +75,7 @@ struct Backward {
     while (true) {
       queue.claim(p.order);
       const Tile tile = Walk::prepare(p, next_key_tile<kQueries>(p, queue));
-      if (kPrepares && tile.steps > 0) LatePreparation<Config>::wait(p, tile);
+      if (Config::kForKeys && tile.steps > 0) LatePreparation<Config>::wait(p, tile);
       shared.tiles.send(tile);
       if (tile.batch < 0) return;
       if (tile.steps > 0) load_tile(p, shared, tile);

@@ -84,7 +84,8 @@ class BackwardScores {
 
   /// The part of `transform` that needs no product, and so can run under one.
   TREADLE_DEVICE void prepare() {
-    if (is_at_edge()) visible_ = mask();
+    is_masked_ = is_at_edge();
+    if (is_masked_) visible_ = mask();
     if constexpr (Config::kHasDropout) {
 #pragma unroll
       for (int patch = 0; patch < kPatches; ++patch)
@@ -127,6 +128,10 @@ class BackwardScores {
       through_softmax(scores, gradients, early);
     else
       through_silu(scores, gradients, early);
+    if (!Config::kHasDScore && is_masked_) {
+      visible_.apply(scores, 0);
+      if constexpr (Config::kForKeys) visible_.apply(gradients, 0);
+    }
   }
 
   TREADLE_DEVICE const auto& points() const { return points_; }
@@ -135,6 +140,11 @@ class BackwardScores {
   static constexpr int kPatches = kQueries / kPatchColumns;
   static constexpr int kQueryHalves = ceil_div(kQueries, kSmallestBlock);
   using Points = PatchPoints<RowsAre::kKeys>;
+
+  /// Unless gradients are stored on the way, masks wait until the end, and most steps then skip them.
+  TREADLE_DEVICE bool keeps(int patch, int i) const {
+    return !Config::kHasDScore || visible_.keeps(patch * Patch::kCount + i);
+  }
 
   template <class Early>
   TREADLE_DEVICE void through_softmax(Scores& scores, Scores& gradients, const Early& early) const {
@@ -149,8 +159,8 @@ class BackwardScores {
             apply<function::Sub>(evaluate(params_.score, points, scaled, {}, early(patch)), stats), splat(kLog2E));
       else
         exponents = make_vec<Patch::kCount>([&](int i) { return ptx::fma(scaled[i], kLog2E, -stats[i]); });
-      const Patch probabilities = make_vec<Patch::kCount>(
-          [&](int i) { return visible_.keeps(patch * Patch::kCount + i) ? ptx::exp2_approx(exponents[i]) : 0.0F; });
+      const Patch probabilities =
+          make_vec<Patch::kCount>([&](int i) { return keeps(patch, i) ? ptx::exp2_approx(exponents[i]) : 0.0F; });
       const Patch kept = weighted<Config>(params_, points, drawn_[patch], probabilities);
       set_patch(scores, patch, kept);
       if constexpr (Config::kForKeys) {
@@ -179,8 +189,7 @@ class BackwardScores {
       Patch values, slopes;
 #pragma unroll
       for (int i = 0; i < Patch::kCount; ++i) {
-        const bool is_kept =
-            visible_.keeps(patch * Patch::kCount + i) && !(kHasScore && halves[i] <= Silu::kLowest / 2);
+        const bool is_kept = keeps(patch, i) && !(kHasScore && halves[i] <= Silu::kLowest / 2);
         const Silu silu = fast_silu(halves[i], scalars_.kept_scale);
         values[i] = is_kept ? silu.value : 0.0F;
         slopes[i] = is_kept ? silu.slope : 0.0F;
@@ -272,6 +281,7 @@ class BackwardScores {
   int first_key_, key_half_;
   ListedStep step_;
   Points points_;
+  bool is_masked_ = false;
   Mask<kQueries> visible_;
   Points::Drawn drawn_[kPatches] = {};
 };

@@ -38,14 +38,18 @@ TREADLE_DEVICE Mask<kColumns> interval_mask(const Intervals& intervals, const Pa
   const int lane = ptx::lane_index();
   const int own_key = lane / kLanesPerRow;
   uint32_t pairs[ceil_div(kColumns, kRound)] = {};
+  constexpr int kAtOnce = 4;  // Bounds whose reads are in flight together, and so must have no condition.
 #pragma unroll 1
-  for (int bound = 0; bound < intervals.bounds; ++bound) {
+  for (int first = 0; first < intervals.bounds; first += kAtOnce) {
 #pragma unroll
     for (int i = 0; i < 2 * ceil_div(kColumns, kRound); ++i) {
-      const int query = points.first_column + i / 2 * kRound + 2 * lane + i % 2;
-      const int keys = bound_from(intervals, points.batch, points.heads[0], query, points.column_count, bound,
-                                  points.rows[0] - own_key);
-      pairs[i / 2] ^= ((1U << min(max(keys, 0), kWarpKeys)) - 1) << i % 2 * kWarpKeys;
+      const int query = min(points.first_column + i / 2 * kRound + 2 * lane + i % 2, points.column_count - 1);
+#pragma unroll
+      for (int bound = first; bound < first + kAtOnce; ++bound) {
+        const int end = bound_of(intervals, points.batch, points.heads[0], query, min(bound, intervals.bounds - 1));
+        const int keys = bound < intervals.bounds ? max(end, 0) - (points.rows[0] - own_key) : 0;
+        pairs[i / 2] ^= ((1U << min(max(keys, 0), kWarpKeys)) - 1) << i % 2 * kWarpKeys;
+      }
     }
   }
   Mask<kColumns> mask = Mask<kColumns>::of_nothing();

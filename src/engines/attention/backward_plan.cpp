@@ -171,7 +171,7 @@ class BackwardPlan {
     const int64_t key_tiles = items() / sequences;
     const int64_t query_blocks = heads_per_item_ * ceil_div(anchor_.queries.capacity, tiling_.queries);
     hopper::LateWork work{0, sequences, sequences, static_cast<int>(query_blocks), nullptr};
-    const bool is_worthwhile = tiling_.finishes_queries && anchor_.has_softmax && !anchor_.has_lengths() &&
+    const bool is_worthwhile = family_.is_persistent && anchor_.has_softmax && !anchor_.has_lengths() &&
                                !first_blocks_ && key_tiles >= kFewestSteps && items() >= kFewestRounds * blocks_;
     if (!is_worthwhile) return work;
     work.first_sequence = static_cast<int>(
