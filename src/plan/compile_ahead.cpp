@@ -9,7 +9,7 @@ namespace treadle {
 namespace {
 
 /// A candidate that loses by less than this mostly does so by a last wave of tiles, which another size fills better.
-constexpr double kMargin = 1.1;
+constexpr double kMargin = 1.25;
 
 void compile_choice(const Plan& model, const Choice& choice) {
   for (const Action& action : model.actions_of(choice)) {

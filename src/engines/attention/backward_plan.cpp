@@ -51,29 +51,41 @@ double microseconds_with(int64_t heads, const AttentionBackward& anchor, const B
 
 /// An item takes all the heads that share its keys, unless more items balance better. Then the order of dK's sums
 /// would depend on the batch, so a deterministic problem never splits them.
-int64_t choose_heads_per_item(const AttentionBackward& anchor, const BackwardTiling& tiling, const Target& target) {
-  const int64_t group = std::gcd(anchor.heads_per_group(), anchor.heads_per_map());
-  int64_t best = group;
-  for (int64_t heads = group / 2; heads > 0 && !anchor.is_deterministic; --heads) {
-    if (group % heads != 0) continue;
-    if (microseconds_with(heads, anchor, tiling, target) < microseconds_with(best, anchor, tiling, target))
-      best = heads;
+struct HeadsPerItem {
+  int64_t best;
+  /// Of the group whole and split, which have different kernels, the one that lost; 0 if it is not worth a plan.
+  int64_t second = 0;
+  double second_delay = 0;  ///< In microseconds.
+
+  HeadsPerItem(const AttentionBackward& anchor, const BackwardTiling& tiling, const Target& target)
+      : best(std::gcd(anchor.heads_per_group(), anchor.heads_per_map())) {
+    constexpr double kShortest = 50;
+    const int64_t group = best;
+    const auto time = [&](int64_t heads) { return microseconds_with(heads, anchor, tiling, target); };
+    int64_t part = 0;
+    for (int64_t heads = group / 2; heads > 0 && !anchor.is_deterministic; --heads) {
+      if (group % heads == 0 && (part == 0 || time(heads) < time(part))) part = heads;
+    }
+    if (part == 0) return;
+    if (time(part) < time(group)) best = part;
+    if (time(best) < kShortest) return;
+    second = best == group ? part : group;
+    second_delay = time(second) - time(best);
   }
-  return best;
-}
+};
 
 constexpr int kLineWords = 32;  // The kernels move the sums of dQ up to the start of a line.
 
 class BackwardPlan {
  public:
   BackwardPlan(const BackwardFamily& family, const AttentionBackward& given, Dtype type, BackwardVariant variant,
-               BackwardTiling tiling, const Target& target)
+               BackwardTiling tiling, int64_t heads_per_item, const Target& target)
       : family_(family),
         given_(given),
         anchor_(given),
         scratch_(given.batches()),
         tiling_(std::move(tiling)),
-        heads_per_item_(choose_heads_per_item(given, tiling_, target)),
+        heads_per_item_(heads_per_item),
         variant_(variant) {
     for (TokenTensor* tensor : {&anchor_.q, &anchor_.d_o}) scratch_.make_readable(*tensor, given.queries, type);
     if (given.has_softmax) {
@@ -336,10 +348,17 @@ Offer offer_backward(const BackwardFamily& family, const Step& step, const Targe
           order != SumOrder::kAny && tiling->passes.front().has_senders && is_copyable(anchor->d_q);
       if (anchor->is_deterministic && order != SumOrder::kKeys) continue;
       if (order == SumOrder::kChained && (!tiling->finishes_queries || anchor->block_map)) continue;
-      const auto plan = std::make_shared<const BackwardPlan>(family, *anchor, *type, variant, *tiling, target);
-      result.candidates.push_back(plan->candidate(target));
-      result.candidates.back().microseconds *= handicap;
-      result.candidates.back().emit = [plan] { return plan->emit(); };
+      const auto add = [&](int64_t count, std::string_view suffix, double delay) {
+        const auto plan = std::make_shared<const BackwardPlan>(family, *anchor, *type, variant, *tiling, count, target);
+        Candidate& candidate = result.candidates.emplace_back(plan->candidate(target));
+        candidate.name += suffix;
+        candidate.microseconds = candidate.microseconds * handicap + delay;
+        candidate.emit = [plan] { return plan->emit(); };
+      };
+      const HeadsPerItem heads(*anchor, *tiling, target);
+      add(heads.best, "", 0);
+      if (heads.second > 0 && handicap == 1)
+        add(heads.second, heads.second < heads.best ? "_split" : "_whole", heads.second_delay);
     }
     handicap += kHandicapOfRank;
   }
