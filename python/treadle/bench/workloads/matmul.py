@@ -129,6 +129,57 @@ def narrow_weights(m: int, n: int, k: int, bits: int = 4, block: int = 128) -> C
     )
 
 
+SCALED_FORMATS = {
+    "fp8": (128, 128, torch.float32),
+    "mxfp8": (32, 1, torch.float8_e8m0fnu),
+    "nvfp4": (16, 1, FP8),
+}
+"""The depth of a block, its columns in the weights, and the type of its scale."""
+
+
+@workload(standard=[{"m": 4096, "n": 7168, "k": 8192, "dtype": dtype} for dtype in SCALED_FORMATS])
+def scaled_matmul(m: int, n: int, k: int, dtype: str = "fp8") -> Case:
+    """x [m, k] times w [n, k] transposed, both with a scale for each block. "treadle.bf16" takes them expanded."""
+    if dtype not in SCALED_FORMATS:
+        raise ValueError(f"dtype must be one of {tuple(SCALED_FORMATS)}")
+    depth, columns, scale_type = SCALED_FORMATS[dtype]
+
+    def factor(lines: int, block_lines: int) -> tuple[Any, Any, Any]:
+        scales = 2.0 ** torch.randint(-2, 3, (1, lines // block_lines, k // depth), device=DEVICE)
+        if dtype == "nvfp4":
+            codes = torch.randint(16, (1, lines, k), device=DEVICE)
+            magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=DEVICE)
+            data = (codes[..., ::2] | codes[..., 1::2] << 4).to(torch.uint8)
+            values = torch.cat([magnitudes, -magnitudes])[codes]
+        else:
+            data = values = randn(1, lines, k, dtype=FP8)
+        expanded = values.float() * scales.repeat_interleave(block_lines, 1).repeat_interleave(depth, 2)
+        if dtype == "fp8" and block_lines == 1:  # As DeepGEMM and cuBLAS want them.
+            scales = scales.mT.contiguous().mT
+        return data, scales.to(scale_type), expanded.bfloat16()
+
+    (x, x_scales, x_values), (w, w_scales, w_values) = factor(m, 1), factor(n, columns)
+
+    def body(api: Any, g: Any, bind: Callable[[Any], Any]) -> dict[Any, Any]:
+        a, b = bind(x), bind(w.mT)
+        if dtype == "nvfp4":
+            a.set_dim([1, m, k]).set_stride([m * k, k, 1]).set_data_type(api.data_type.FP4_E2M1)
+            b.set_dim([1, k, n]).set_stride([k * n, 1, k]).set_data_type(api.data_type.FP4_E2M1)
+        a = g.block_scale_dequantize(a, bind(x_scales), [1, depth])
+        return {g.matmul(a, g.block_scale_dequantize(b, bind(w_scales.mT), [depth, columns])): randn(1, m, n)}
+
+    def in_bf16(api: Any, g: Any, bind: Callable[[Any], Any]) -> dict[Any, Any]:
+        return {g.matmul(bind(x_values), bind(w_values.mT)): randn(1, m, n)}
+
+    return Case(
+        {"treadle": graphs(body)["treadle"], "treadle.bf16": graphs(in_bf16)["treadle"]},
+        reference=lambda: x_values.float() @ w_values.float().mT,
+        tolerance=1e-2,
+        flops=2 * m * n * k,
+        bytes=x.nbytes + w.nbytes + 2 * m * n,
+    )
+
+
 class Experts:
     """A layer whose experts are unevenly popular."""
 
