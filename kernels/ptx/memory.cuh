@@ -181,6 +181,15 @@ TREADLE_DEVICE void copy_async(uint32_t destination, const void* source, int sou
                  : "memory");
 }
 
+// 16 bytes, or zeros unless `reads`; `source` may then be any aligned address. A count of bytes would take five more
+// instructions.
+TREADLE_DEVICE void copy_async_or_zeros(uint32_t destination, const void* source, bool reads) {
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p; }" ::"r"(
+                   destination),
+               "l"(source), "r"(uint32_t{reads})
+               : "memory");
+}
+
 TREADLE_DEVICE void copy_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for all but this thread's newest kPending groups.

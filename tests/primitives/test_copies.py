@@ -128,6 +128,13 @@ def test_cp_async_fills_the_rest_with_zeros(gpu, size, through_mbarrier):
     assert_array_equal(copied.numpy(), source * (np.arange(size) < np.arange(32)[:, None] % (size + 1)))
 
 
+def test_cp_async_may_ignore_its_source(gpu):
+    source = numbered((32, 16), np.uint8)
+    copied = gpu.poisoned(source.shape, np.uint8)
+    gpu.launch("copies.cu", "CopyOrZeros", [gpu.upload(source), copied], threads=32, shared=1024)
+    assert_array_equal(copied.numpy(), source * (np.arange(32)[:, None] % 3 != 0))
+
+
 @pytest.mark.parametrize("transposed", [0, 1])
 @pytest.mark.parametrize("count", [1, 2, 4])
 def test_ldmatrix_and_stmatrix(gpu, count, transposed):

@@ -114,6 +114,10 @@ void copy_async(uint32_t destination, const void* source, int source_bytes = kBy
   model::copy_async(destination, source, kBytes, source_bytes);
 }
 
+inline void copy_async_or_zeros(uint32_t destination, const void* source, bool reads) {
+  model::copy_async(destination, source, 16, reads ? 16 : 0);
+}
+
 void copy_async_commit();
 void copy_async_arrive(uint32_t barrier);
 

@@ -103,6 +103,22 @@ struct CopyAsync : TestKernel<kWarpThreads> {
   }
 };
 
+// Every third lane is given an address in no allocation.
+struct CopyOrZeros : TestKernel<kWarpThreads> {
+  using Params = CopyAsync<16, false>::Params;
+
+  static TREADLE_DEVICE void run(const Params& p) {
+    const auto pieces = SharedAllocator().take<SharedArray<uint8_t, kWarpThreads * 16>>();
+    const int lane = ptx::lane_index();
+    const bool reads = lane % 3 != 0;
+    ptx::copy_async_or_zeros(pieces.address_of(lane * 16), p.from + (reads ? lane * 16 : int64_t{1} << 62), reads);
+    ptx::copy_async_commit();
+    ptx::copy_async_wait<0>();
+    ptx::sync_warp();
+    dump_shared(p.to, pieces.address, pieces.kBytes);
+  }
+};
+
 // Loads matrices, reports the registers, and stores them transposed the other way.
 template <int kCount, bool kLoadsTransposed>
 struct Matrices : TestKernel<kWarpThreads> {
