@@ -82,12 +82,49 @@ class Epilogue {
   }
 
   TREADLE_DEVICE void run(typename T::Sums& sums) {
-    // The common case gets straight code of its own, since the instruction cache holds only about one tile's epilogue.
-    if constexpr (kMayUseTma && T::kUnrollsEpilogue) {
+    if constexpr (T::kDefersStores) {
+      drain();
+      ptx::sync_warp();
+    } else if constexpr (kMayUseTma && T::kUnrollsEpilogue) {
+      // The common case gets straight code of its own, since the instruction cache holds only about one tile's
+      // epilogue.
       if (is_all_boxes())
         return for_each_index<T::kBands>([&](auto band) { run_band<decltype(band)::kValue, true>(sums[band.kValue]); });
     }
     for_each_index<T::kBands>([&](auto band) { run_band<decltype(band)::kValue, false>(sums[band.kValue]); });
+  }
+
+  /// An SM stores only 32 bytes a clock. So with T::kDefersStores, `run` leaves what is staged in the buffers, and in
+  /// registers once those are full. A second object takes that over, and stores it a chunk at a time during the next
+  /// tile.
+  TREADLE_DEVICE void take_stores(const Epilogue& other) {
+    work_ = other.work_;
+    origin_ = other.origin_;
+    mapped_rows_[0] = other.mapped_rows_[0];
+    kept_ = other.kept_;
+    stored_chunks_ = 0;
+    owed_chunks_ = ceil_div(uint32_t(work_.column_end - work_.column), uint32_t{kChunkColumns});
+  }
+
+  TREADLE_DEVICE bool owes_stores() const { return stored_chunks_ < owed_chunks_; }
+
+  TREADLE_DEVICE void store_next() {
+    if (kKeptChunks > 0 && stored_chunks_ >= T::kStoreBuffers) {
+      wait_for_store_buffer();
+      for_each_index<kOperands>([&](auto index) {
+        constexpr int kIndex = decltype(index)::kValue;
+        if constexpr (kIsStaged<kIndex, Role::kStore>) {
+          auto& slices = kept_.slices[kIndex];
+#pragma unroll
+          for (int i = 0; i < kSlices; ++i) {
+            staged<kIndex>(stored_chunks_).write(i * kSliceColumns, from_words<ElementAt<Body, kIndex>>(slices[i]));
+          }
+#pragma unroll
+          for (int i = kSlices; i < kKeptChunks * kSlices; ++i) slices[i - kSlices] = slices[i];
+        }
+      });
+    }
+    store_chunk<false>(0, work_.column + stored_chunks_ * kChunkColumns);
   }
 
   /// Shared memory must outlive the stores that read it.
@@ -100,6 +137,30 @@ class Epilogue {
   static constexpr bool kHoldsAllChunks = T::kLoadBuffers == T::kBands * kChunks;
   static constexpr bool kMayUseTma = T::kHasTma && kRank <= 5 && !T::kMapsRows;
   static constexpr int kReductions = T::Partials::kSize;
+  static constexpr int kSlices = kChunkColumns / kSliceColumns;
+  static constexpr int kKeptChunks = T::kDefersStores && kChunks > T::kStoreBuffers ? kChunks - T::kStoreBuffers : 0;
+
+  /// With one buffer, a chunk's loads move to registers first, so that the next chunk's can start.
+  static constexpr bool kReadsAhead = kHasStagedLoads && T::kLoadBuffers == 1 && !kHoldsAllChunks;
+
+  /// A slice of any type. Only the words that are used take registers.
+  using Words = Vec<uint32_t, kSliceValues>;
+
+  template <class Values>
+  static TREADLE_DEVICE Words to_words(const Values& values) {
+    Words words{};
+    insert(words, 0, bit_cast<Vec<uint32_t, sizeof(Values) / 4>>(values));
+    return words;
+  }
+
+  template <class Element>
+  static TREADLE_DEVICE auto from_words(const Words& words) {
+    return bit_cast<Vec<Element, kSliceValues>>(slice<sizeof(Element) * kSliceValues / 4>(words, 0));
+  }
+
+  struct Kept {
+    Words slices[kOperands + 1][(kKeptChunks + 1) * kSlices];
+  };
 
   struct SlicePoints {
     static constexpr int kCount = kSliceValues;
@@ -118,6 +179,8 @@ class Epilogue {
     const typename T::Band& sums;  ///< The chunk is at its front.
     int band, chunk;
     int first_column;  ///< Within the chunk.
+    bool& has_store_buffer;
+    bool is_inside;  ///< Known to be, when the kernel is compiled.
 
     template <int kProduct>
     TREADLE_DEVICE auto anchor() const {
@@ -133,7 +196,10 @@ class Epilogue {
       } else if constexpr (kHasAccess<Body, kIndex, Access::kPerColumn>) {
         return spread_columns(make_vec<2>([&](int i) { return from_word<Element>(held[i]); }));
       } else if constexpr (kHasAccess<Body, kIndex, Access::kStaged>) {
-        return owner.template staged<kIndex>(band * kChunks + chunk).read(first_column);
+        if constexpr (kReadsAhead)
+          return from_words<Element>(owner.kept_.slices[kIndex][first_column / kSliceColumns]);
+        else
+          return owner.template staged<kIndex>(band * kChunks + chunk).read(first_column);
       } else {
         return Base::template read<kIndex>();
       }
@@ -141,23 +207,38 @@ class Epilogue {
 
     template <int kIndex, class Values>
     TREADLE_DEVICE void store(const Values& values) const {
-      if constexpr (kHasAccess<Body, kIndex, Access::kStaged>)
-        owner.template staged<kIndex>(owner.stored_chunks_).write(first_column, broadcast<kSliceValues>(values));
-      else
+      if constexpr (kHasAccess<Body, kIndex, Access::kStaged>) {
+        const auto all = broadcast<kSliceValues>(values);
+        if (!has_store_buffer) owner.wait_for_store_buffer();
+        has_store_buffer = true;
+        if (kKeptChunks == 0 || chunk < T::kStoreBuffers)
+          return owner.template staged<kIndex>(T::kDefersStores ? chunk : owner.stored_chunks_)
+              .write(first_column, all);
+        owner.kept_.slices[kIndex][(chunk - T::kStoreBuffers) * kSlices + first_column / kSliceColumns] = to_words(all);
+      } else {
         Base::template store<kIndex>(values);
+      }
     }
 
     template <int kYield, class Values>
     TREADLE_DEVICE void yield(const Values& values) const {
-      const bool is_whole = !T::kMapsRows && owner.band_row(band) + kChunkRows <= owner.work_.row_end &&
-                            this->points.column + kSliceColumns <= this->points.columns;
+      const bool is_whole = is_inside || (!T::kMapsRows && owner.band_row(band) + kChunkRows <= owner.work_.row_end &&
+                                          this->points.column + kSliceColumns <= this->points.columns);
       for_each_index<kReductions>([&](auto index) {
         using Partial = TypeAt<decltype(index)::kValue, typename T::Partials>;
         if constexpr (Partial::kYield == kYield) {
           auto inside = broadcast<kSliceValues>(values);
           if (!is_whole) {
-            inside =
-                make_vec<kSliceValues>([&](int i) { return this->points[i].inside ? values[i] : Partial::identity(); });
+            const auto& points = this->points;
+            const auto ends = make_vec<2>([&](int half) {
+              return (T::kMapsRows ? points.rows[half] == kNowhere
+                                   : ptx::lane_index() / 4 + 8 * half >= owner.work_.row_end - owner.band_row(band))
+                         ? 0
+                         : points.columns;
+            });
+            inside = make_vec<kSliceValues>([&](int i) {
+              return points.column + Slice::column(i) < ends[Slice::row_half(i)] ? inside[i] : Partial::identity();
+            });
           }
           Partial::add(owner.states_[index.kValue], inside, owner.partial_place(index.kValue, band),
                        this->points.column);
@@ -216,7 +297,7 @@ class Epilogue {
   /// The result's row for one of the warp's rows of a band. The whole warp calls it.
   TREADLE_DEVICE int result_row(int band, int own_row) const {
     if constexpr (T::kMapsRows) return ptx::shuffle(band == 0 ? mapped_rows_[0] : mapped_rows_[T::kBands - 1], own_row);
-    return band_row(band) + own_row < work_.row_end ? band_row(band) + own_row : kNowhere;
+    return own_row < work_.row_end - band_row(band) ? band_row(band) + own_row : kNowhere;
   }
 
   TREADLE_DEVICE int thread_row(int band, int half) const {
@@ -344,20 +425,48 @@ class Epilogue {
         return;
       }
     }
-    chunk.flush(global<kIndex>(column), [&](int row) { return result_row(band, row); });
+    constexpr bool kKeepsLeft = T::kStoreBuffers > 1;
+    const bool ends = !kKeepsLeft || column + kChunkColumns >= work_.column_end;
+    chunk.flush(
+        global<kIndex>(column), [&](int row) { return result_row(band, row); }, staged<kIndex>(stored_chunks_ - 1).tile,
+        kKeepsLeft && column > work_.column, ends);
   }
 
   template <bool kAllBoxes>
   TREADLE_DEVICE void run_chunk(int band, int chunk, const typename T::Band& sums, const int (&rows)[2]) {
     const int column = work_.column + chunk * kChunkColumns;
-    if (T::kHasTma && ptx::elect_one()) ptx::bulk_wait_read<T::kStoreBuffers - 1>();
-    ptx::sync_warp();
+    bool has_store_buffer = T::kDefersStores;  // It is waited for as late as can be.
+    if constexpr (kHasStagedLoads) ptx::sync_warp();
+    if constexpr (kReadsAhead) read_ahead(band * kChunks + chunk);
 #pragma unroll
     for (int first = 0; first < kChunkColumns; first += kSliceColumns) {
       const SlicePoints points{origin_, {rows[0], rows[1]}, column + first, work_.column_end};
-      Io io{{operands_, points}, *this, sums, band, chunk, first};
+      Io io{{operands_, points}, *this, sums, band, chunk, first, has_store_buffer, kAllBoxes};
       Body::run(io);
     }
+    if constexpr (!T::kDefersStores) store_chunk<kAllBoxes>(band, column);
+  }
+
+  TREADLE_DEVICE void read_ahead(int position) {
+    for_each_index<kOperands>([&](auto index) {
+      constexpr int kIndex = decltype(index)::kValue;
+      if constexpr (kIsStaged<kIndex, Role::kLoad>) {
+#pragma unroll
+        for (int i = 0; i < kSlices; ++i)
+          kept_.slices[kIndex][i] = to_words(staged<kIndex>(position).read(i * kSliceColumns));
+      }
+    });
+    ptx::sync_warp();
+    fetch(position + 1);
+  }
+
+  TREADLE_DEVICE void wait_for_store_buffer() const {
+    if (T::kHasTma && ptx::elect_one()) ptx::bulk_wait_read<T::kStoreBuffers - 1>();
+    ptx::sync_warp();
+  }
+
+  template <bool kAllBoxes>
+  TREADLE_DEVICE void store_chunk(int band, int column) {
     const bool suits_tma = is_box(band, column);
     if (kAllBoxes || (suits_tma && has_any_map()))
       ptx::fence_proxy_async();  // It waits for earlier stores, so only if need be.
@@ -398,13 +507,15 @@ class Epilogue {
     });
     // A loop keeps all the sums alive until its end, which the first band of the largest tiles cannot afford.
     constexpr bool kIsCrowded = (T::kBands - kBand) * T::Band::kRegisters > 128;
-    constexpr int kUnrolled = kAllBoxes || kIsCrowded || (!kMayUseTma && T::kUnrollsEpilogue) ? kChunks : 1;
+    constexpr int kUnrolled =
+        kAllBoxes || kIsCrowded || T::kDefersStores || (!kMayUseTma && T::kUnrollsEpilogue) ? kChunks : 1;
 #pragma unroll kUnrolled
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       if constexpr (kHasStagedLoads) ptx::copy_async_wait<kHoldsAllChunks ? 0 : T::kLoadBuffers - 1>();
-      if (kAllBoxes || (has_rows && work_.column + chunk * kChunkColumns < work_.column_end))
-        run_chunk<kAllBoxes>(kBand, chunk, sums, rows);
-      if constexpr (!kHoldsAllChunks) fetch(kBand * kChunks + chunk + T::kLoadBuffers);
+      const bool runs =
+          kAllBoxes || T::kDefersStores || (has_rows && work_.column + chunk * kChunkColumns < work_.column_end);
+      if (runs) run_chunk<kAllBoxes>(kBand, chunk, sums, rows);
+      if (!kHoldsAllChunks && !(kReadsAhead && runs)) fetch(kBand * kChunks + chunk + T::kLoadBuffers);
       advance(sums);
     }
     for_each_index<kReductions>([&](auto index) {
@@ -417,7 +528,8 @@ class Epilogue {
   const Operands<Body>& operands_;
   Buffers buffers_;
   int first_row_;
-  uint32_t stored_chunks_ = 0;
+  uint32_t stored_chunks_ = 0, owed_chunks_ = 0;
+  Kept kept_ = {};
 
   Work work_;
   Point<kRank> origin_;

@@ -51,6 +51,9 @@ class HopperMatmul {
     if (warp < kWarpgroupWarps) {
       ptx::shrink_registers<Loader::kRegisters>();
       if (warp < Loader::kWarps) produce(params.product, ring, own, tickets, warp);
+      if constexpr (kHasDealer) {
+        if (warp == Loader::kWarps) deal(params.product, own, tickets);
+      }
     } else {
       ptx::grow_registers<kConsumerRegisters>();
       consume(params, ring, tickets, buffers[warp - kWarpgroupWarps], warp - kWarpgroupWarps);
@@ -59,29 +62,45 @@ class HopperMatmul {
 
  private:
   using TileEpilogue = Epilogue<T, Body>;
-  using Tickets = Conditional<T::kGrouping == Grouping::kNone, FixedTickets<T::kCluster>,
-                              DrawnTickets<T::kCluster, Loader::kWarps + kConsumerWarps>>;
+  static constexpr bool kHasDealer = T::kGrouping != Grouping::kNone;
+  using Tickets = Conditional<!kHasDealer, FixedTickets<typename T::Tiles, T::kCluster>,
+                              DrawnTickets<typename T::Tiles, T::kCluster, Loader::kWarps + 1 + kConsumerWarps>>;
 
   static constexpr int kConsumerRegisters = (504 - Loader::kRegisters) / kConsumers;
   /// And the next one: a ping-pong consumer waits on its own until the other has issued a tile's products.
   static constexpr int kTurnBarrier = 1;
+  static constexpr int kDealBarrier = kTurnBarrier + kConsumers;
 
   static TREADLE_DEVICE int rank() { return T::kCluster > 1 ? ptx::cluster_rank() : 0; }
 
-  static TREADLE_DEVICE Work work_at(const FormParams& p, const typename T::Tiles& tiles, int index) {
-    return tiles.at(index, [&](const Work& work) { return Form::depth_of(p, work); });
+  static TREADLE_DEVICE Work work_of(const FormParams& p, const Item& item) {
+    return T::Tiles::work_of(p.schedule, rank(), item, [&](const Work& work) { return Form::depth_of(p, work); });
   }
 
   static TREADLE_DEVICE void produce(const FormParams& p, Ring<T>& ring, typename Loader::Storage own, Tickets& tickets,
                                      int warp) {
     Loader loader(p, rank(), own);
-    const typename T::Tiles tiles(p.schedule, rank());
-    for (int index = tickets.next(); index < tiles.count(); index = tickets.next()) {
-      tickets.draw(warp == 0, p.ticket_counter, [&] { loader.load(ring, work_at(p, tiles, index), warp); });
+    for (Item item = tickets.next(p.schedule); item.exists(); item = tickets.next(p.schedule)) {
+      if (kHasDealer && warp == 0) ptx::barrier_arrive(kDealBarrier, 2 * kWarpThreads);
+      loader.load(ring, work_of(p, item), warp);
     }
     // The other block's consumers still arrive on this one's barriers, and copies may be on their way.
     if (T::kCluster > 1 || Loader::kCopiers > 0) ring.pipeline.drain();
-    if (warp == 0) tickets.drain();
+  }
+
+  /// It stays one item ahead of the loader. Items that are drawn any earlier start further out of order.
+  static TREADLE_DEVICE void deal(const FormParams& p, typename Loader::Storage own, Tickets& tickets) {
+    Loader loader(p, rank(), own);
+    typename Tickets::Dealer dealer(p, tickets);
+    while (true) {
+      dealer.deal();
+      const Item item = tickets.next(p.schedule);
+      if (!item.exists()) break;
+      loader.look_ahead(work_of(p, item));
+      ptx::barrier_sync(kDealBarrier, 2 * kWarpThreads);
+    }
+    loader.drain();
+    dealer.drain();
   }
 
   static TREADLE_DEVICE void consume(const Params& params, Ring<T>& ring, Tickets& tickets,
@@ -90,7 +109,12 @@ class HopperMatmul {
     const int consumer = warp / kWarpgroupWarps;
     const int first_row = T::kIsPingPong ? 0 : consumer * T::kConsumerRows;
     TileEpilogue epilogue(p, params.operands, buffers, first_row + warp % kWarpgroupWarps * kChunkRows);
-    const typename T::Tiles tiles(p.schedule, rank());
+    TileEpilogue earlier = epilogue;
+    const auto store_earlier = [&] {
+      if constexpr (T::kDefersStores) {
+        if (earlier.owes_stores()) earlier.store_next();
+      }
+    };
     const auto pass_turn = [&] {
       if (T::kIsPingPong) ptx::barrier_arrive(kTurnBarrier + 1 - consumer, kConsumers * kWarpgroupThreads);
     };
@@ -100,23 +124,28 @@ class HopperMatmul {
         if (follows) ptx::barrier_sync(kTurnBarrier + consumer, kConsumers * kWarpgroupThreads);
       };
       if (follows) {
-        const int others = tickets.next();
-        if (others >= tiles.count()) break;
-        ring.pipeline.skip(T::stages_of(work_at(p, tiles, others)));
+        const Item others = tickets.next(p.schedule);
+        if (!others.exists()) break;
+        ring.pipeline.skip(T::stages_of(work_of(p, others)));
       }
-      const int index = tickets.next();
-      if (index >= tiles.count()) {
+      const Item item = tickets.next(p.schedule);
+      const Work work = item.exists() ? work_of(p, item) : Work{};
+      const bool has_rows = work.row + first_row < work.row_end;
+      if constexpr (T::kDefersStores) {
+        const bool has_time = has_rows && work.blocks >= kMaxChunks && p.schedule.tile_columns == T::kTileColumns;
+        while (!has_time && earlier.owes_stores()) earlier.store_next();
+      }
+      if (!item.exists()) {
         take_turn();
         break;
       }
 
-      const Work work = work_at(p, tiles, index);
-      const PartTree<T> parts(p, index, work, rank(), warp % T::kTileWarps);
+      const PartTree<T> parts(p, item.number, work, rank(), warp % T::kTileWarps);
       const bool finishes = parts.is_root() && epilogue.has_points(work);
       if (finishes) epilogue.prepare(work, [&](int row, bool inside) { return Form::result_row(p, row, inside); });
       typename T::Sums sums = {};
       take_turn();
-      if (work.row + first_row >= work.row_end) {
+      if (!has_rows) {
         pass_over(ring, T::stages_of(work));
         pass_turn();
         continue;
@@ -124,9 +153,11 @@ class HopperMatmul {
       if constexpr (Form::kSumsItself)
         Loader::sum(ring, p, work, sums, pass_turn);
       else
-        sum_tile(ring, first_row, p, work, sums, pass_turn);
+        sum_tile(ring, first_row, p, work, sums, pass_turn, store_earlier);
       if (parts.is_split() && epilogue.has_points(work)) parts.exchange(sums);
-      if (finishes) epilogue.run(sums);
+      if (!finishes) continue;
+      epilogue.run(sums);
+      if constexpr (T::kDefersStores) earlier.take_stores(epilogue);
     }
     epilogue.drain();
   }

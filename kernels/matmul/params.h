@@ -50,6 +50,9 @@ struct ScheduleParams {
   int rows, columns, depth;
   int tile_columns;  ///< Of one block.
   int cluster_rows, cluster_columns;
+  /// Blocks that lie side by side lie one below the other instead, wherever a group has two tiles of rows for them.
+  /// They then share `b`, the larger factor, and yet no group is padded to an even number of tiles.
+  bool stacks_pairs;
   int batches;
   int row_tiles, column_tiles;
   Divisor batch_tiles;
@@ -155,11 +158,14 @@ struct SideParams {
   int first_edge_line, edge_lines;
 };
 
+inline constexpr int kIndexRingRows = 512;
+inline constexpr int kGatherBytes = kIndexRingRows * sizeof(int) + 128;  ///< With the barriers.
+
 struct GatherParams {
   const void* data;
   IndexParams rows;
-  int row_stride;
-  int depth;
+  uint32_t row_bytes;
+  int columns;  ///< A multiple of 16 bytes.
 };
 
 struct ScaleParams {
@@ -188,7 +194,7 @@ struct SplitParams {
 
 inline constexpr int kMaxReductions = 4;
 inline constexpr int kTicketSlots = 4;
-inline constexpr int kTicketBytes = kTicketSlots * (2 * sizeof(uint64_t) + sizeof(int));
+inline constexpr int kTicketBytes = kTicketSlots * (2 * sizeof(uint64_t) + 4 * sizeof(int));
 /// A launch may narrow a kernel's tiles by a few of these, to fit them to the number of SMs.
 inline constexpr int kWidthStep = 16;
 inline constexpr int kMaxFactors = 3;
@@ -200,12 +206,13 @@ struct HopperParams {
   BatchAxis factor_batch_axes[kMaxFactors][kMapBatchRank];
   StagedParams staged[kMaxStagedOperands];
   SplitParams split;
-  int32_t* ticket_counter;
+  int32_t* ticket_counter;  ///< A flag lies kFlagWords after it.
   ResultParams result;
   float* partials[kMaxReductions];
   GatherParams gather;
   ScaleParams scales[2];
-  /// Of `a` and each `b`, over (inner, outer, two batch axes, plane): for most tiles, and for the last.
+  /// Of `a` and each `b`, over (inner, outer, two batch axes, plane): for most tiles, and for the last or for
+  /// stacked pairs.
   TensorMap factor_maps[kMaxFactors][2];
   TensorMap store_maps[kMaxStagedOperands];
 };

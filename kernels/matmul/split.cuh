@@ -4,6 +4,7 @@
 #pragma once
 
 #include "fusion/vec.cuh"
+#include "matmul/flag.cuh"
 #include "matmul/tiles.cuh"
 
 namespace treadle::kernels::matmul {
@@ -44,10 +45,6 @@ class PartTree {
   /// From a part to its node of the tree, and back.
   TREADLE_DEVICE int swapped(int number) const { return number == 0 ? root() : number == root() ? 0 : number; }
 
-  /// A raised flag is 256 particular bits, and its reader lowers it. So the workspace needs no clearing, which would
-  /// cost a launch: only data made on purpose could be mistaken for one.
-  static TREADLE_DEVICE uint32_t raised() { return 0x6A09E667U ^ 0x9E3779B9U * (ptx::lane_index() % kFlagWords + 1); }
-
   static TREADLE_DEVICE auto& sum_at(typename T::Sums& sums, int i) {
     return sums[i / T::Band::kRegisters][i % T::Band::kRegisters];
   }
@@ -55,20 +52,16 @@ class PartTree {
   TREADLE_DEVICE int slot_of(int part) const {
     return ((piece_ + part_ - part) * T::kCluster + rank_) * T::kTileWarps + warp_;
   }
-  TREADLE_DEVICE uint32_t* flag_of(int part) const {
-    return p_.split.flags + slot_of(part) * kFlagWords + ptx::lane_index() % kFlagWords;
-  }
+  TREADLE_DEVICE Flag flag_of(int part) const { return {p_.split.flags + slot_of(part) * kFlagWords}; }
   TREADLE_DEVICE Quad* quads_of(int part) const {
     return static_cast<Quad*>(p_.split.sums) + slot_of(part) * kQuads * kWarpThreads + ptx::lane_index();
   }
 
   TREADLE_DEVICE void wait_for(int first_node, int count) const {
     const int watched = ptx::lane_index() / kFlagWords;
-    uint32_t* flag = flag_of(swapped(first_node + min(watched, count - 1)));
-    while (!ptx::vote_all(ptx::load_acquire(flag) == raised())) {
-    }
-    ptx::sync_warp();
-    if (watched < count) ptx::store_global(flag, 0U);
+    const Flag flag = flag_of(swapped(first_node + min(watched, count - 1)));
+    flag.wait();
+    if (watched < count) flag.lower();
   }
 
   TREADLE_DEVICE void add(typename T::Sums& sums, int first_node, int count) const {
@@ -92,8 +85,7 @@ class PartTree {
     for (int i = 0; i < kQuads; ++i) {
       ptx::store_global(quads + i * kWarpThreads, make_vec<4>([&](int j) { return sum_at(sums, 4 * i + j); }));
     }
-    ptx::sync_warp();
-    if (ptx::lane_index() < kFlagWords) ptx::store_release(flag_of(part_), raised());
+    flag_of(part_).raise();
   }
 
   const HopperParams& p_;

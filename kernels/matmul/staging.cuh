@@ -39,20 +39,22 @@ struct StagedChunk {
         if (count > 0) ptx::copy_async<16>(address, piece, min(count, int{kPieceColumns}) * int(sizeof(T)));
       });
     } else {
-      copy_elements(from, row_at, Inwards{});
+      fetch_elements(from, row_at);
     }
   }
 
+  /// Rows that start anywhere are still written in aligned pieces, so a chunk may leave its last few columns to the
+  /// next. `left` is the chunk that did so to this one, if it `continues`; and this one does so unless it `ends` the
+  /// run.
   template <class RowAt>
-  TREADLE_DEVICE void flush(const GlobalChunk<T>& to, RowAt row_at) const {
+  TREADLE_DEVICE void flush(const GlobalChunk<T>& to, RowAt row_at, Tile left, bool continues, bool ends) const {
     if (to.is_aligned && (to.columns >= kChunkColumns || to.columns % kPieceColumns == 0)) {
-      using Bytes = Vec<uint32_t, 4>;
       for_each_piece(to, row_at, [](uint32_t address, T* piece, int count) {
-        const auto bytes = ptx::load_shared<Bytes>(address);
-        if (count > 0) ptx::store_global(reinterpret_cast<Bytes*>(piece), bytes);
+        const auto words = ptx::load_shared<Words>(address);
+        if (count > 0) ptx::store_global(reinterpret_cast<Words*>(piece), words);
       });
     } else {
-      copy_elements(to, row_at, Outwards{});
+      flush_unaligned(to, row_at, left, continues, ends);
     }
   }
 
@@ -89,25 +91,17 @@ struct StagedChunk {
   }
 
  private:
+  using Words = Vec<uint32_t, 4>;
   static constexpr int kPieceColumns = 16 / sizeof(T);
 
-  struct Place {
-    uint32_t address;
-    T* element;
-    bool inside;
-  };
-
-  struct Inwards {
-    static TREADLE_DEVICE T read(Place place) { return place.inside ? ptx::load_global(place.element) : T{}; }
-    static TREADLE_DEVICE void write(Place place, T value) { ptx::store_shared(place.address, value); }
-  };
-
-  struct Outwards {
-    static TREADLE_DEVICE T read(Place place) { return ptx::load_shared<T>(place.address); }
-    static TREADLE_DEVICE void write(Place place, T value) {
-      if (place.inside) ptx::store_global(place.element, value);
-    }
-  };
+  /// The 16 bytes that begin `bytes` into two pieces.
+  static TREADLE_DEVICE Words shifted(const Words& lower, const Words& upper, int bytes) {
+    const auto word = [&](int i) { return i < 4 ? lower[i] : upper[i - 4]; };
+    const auto by_8 = make_vec<6>([&](int i) { return bytes & 8 ? word(i + 2) : word(i); });
+    const auto by_4 = make_vec<5>([&](int i) { return bytes & 4 ? by_8[i + 1] : by_8[i]; });
+    if constexpr (sizeof(T) == 4) return slice<4>(by_4, 0);
+    return make_vec<4>([&](int i) { return ptx::prmt(by_4[i], by_4[i + 1], 0x3210 + bytes % 4 * 0x1111); });
+  }
 
   TREADLE_DEVICE uint32_t matrix_row_address(int first_column) const {
     return tile.address_of(ptx::lane_index() % 16, first_column + ptx::lane_index() / 16 * 8);
@@ -132,28 +126,77 @@ struct StagedChunk {
     }
   }
 
+  /// One row of a chunk, for one of the lanes that share it. Columns count from the chunk's first.
+  struct UnalignedRow {
+    int row, lane;
+    T* first;
+    bool exists;
+    int lead;  ///< How far `first` lies into an aligned piece.
+    int pieces_begin, pieces_end;
+  };
+
+  template <int kLanes, class RowAt, class Visit>
+  static TREADLE_DEVICE void for_each_row(const GlobalChunk<T>& to, RowAt row_at, bool continues, Visit visit) {
+    const int lane = opaque_lane();
+#pragma unroll 2
+    for (int own_row = lane / kLanes, i = 0; i < kChunkRows * kLanes / kWarpThreads;
+         ++i, own_row += kWarpThreads / kLanes) {
+      const int row = row_at(own_row);
+      T* const first = to.first + row * to.row_stride;
+      const int lead = uint32_t(reinterpret_cast<uint64_t>(first)) % sizeof(Words) / sizeof(T);
+      const int begin = continues ? -lead : -lead & (kPieceColumns - 1);
+      const int end = ((min(to.columns, kChunkColumns) + lead) & -kPieceColumns) - lead;
+      visit(UnalignedRow{own_row, lane % kLanes, first, row != kNowhere, lead, begin, max(end, begin)});
+    }
+  }
+
+  template <class RowAt>
+  TREADLE_DEVICE void flush_unaligned(const GlobalChunk<T>& to, RowAt row_at, Tile left, bool continues,
+                                      bool ends) const {
+    const auto address_of = [&](int row, int column) {
+      return Tile{column < 0 ? left.address : tile.address}.address_of(row, column & (kChunkColumns - 1));
+    };
+    for_each_row<kChunkColumns / kPieceColumns>(to, row_at, continues, [&](const UnalignedRow& own) {
+      const int column = own.lane * kPieceColumns - own.lead;
+      const int lower = column & -kPieceColumns;
+      const Words words = shifted(ptx::load_shared<Words>(address_of(own.row, lower)),
+                                  ptx::load_shared<Words>(address_of(own.row, lower + kPieceColumns)),
+                                  (column - lower) * int(sizeof(T)));
+      if (own.exists && column >= own.pieces_begin && column < own.pieces_end)
+        ptx::store_global(reinterpret_cast<Words*>(own.first + column), words);
+    });
+#pragma unroll 1
+    for (int is_tail = continues; is_tail <= int{ends}; ++is_tail) {
+      for_each_row<kPieceColumns>(to, row_at, continues, [&](const UnalignedRow& own) {
+        const int column = is_tail ? own.pieces_end + own.lane : own.lane;
+        const T value = ptx::load_shared<T>(address_of(own.row, column));
+        if (own.exists && column < min(to.columns, kChunkColumns) && (is_tail || column < own.pieces_begin))
+          ptx::store_global(own.first + column, value);
+      });
+    }
+  }
+
   /// Eight rows are read before any is written, so that the reads overlap.
-  template <class RowAt, class Copy>
-  TREADLE_DEVICE void copy_elements(const GlobalChunk<T>& global, RowAt row_at, Copy copy) const {
+  template <class RowAt>
+  TREADLE_DEVICE void fetch_elements(const GlobalChunk<T>& from, RowAt row_at) const {
     constexpr int kRows = 8;
     constexpr int kRuns = kChunkColumns / kWarpThreads;
     const int lane = opaque_lane();
-    T* const in_first_row = global.first + lane;
 #pragma unroll 1
     for (int first = 0; first < kChunkRows; first += kRows) {
       const auto rows = make_vec<kRows>([&](int i) { return row_at(first + i); });
-      const auto place = [&](int i) {
-        const int column = i % kRuns * kWarpThreads;
-        const int row = rows[i / kRuns];
-        return Place{tile.address_of(i / kRuns, column + lane) + first * Tile::kSwizzle,
-                     in_first_row + row * global.row_stride + column,
-                     row != kNowhere && lane < global.columns - column};
-      };
       T values[kRows * kRuns];
 #pragma unroll
-      for (int i = 0; i < kRows * kRuns; ++i) values[i] = copy.read(place(i));
+      for (int i = 0; i < kRows * kRuns; ++i) {
+        const int row = rows[i / kRuns], column = i % kRuns * kWarpThreads + lane;
+        const bool inside = row != kNowhere && column < from.columns;
+        values[i] = inside ? ptx::load_global(from.first + row * from.row_stride + column) : T{};
+      }
 #pragma unroll
-      for (int i = 0; i < kRows * kRuns; ++i) copy.write(place(i), values[i]);
+      for (int i = 0; i < kRows * kRuns; ++i) {
+        const uint32_t address = tile.address_of(i / kRuns, i % kRuns * kWarpThreads + lane);
+        ptx::store_shared(address + first * Tile::kSwizzle, values[i]);
+      }
     }
   }
 };

@@ -7,10 +7,11 @@
 namespace treadle::kernels::matmul {
 
 /// One consumer's view of one tile, of which it computes the first kWidth columns.
-template <class T, int kWidth>
+template <class T, int kWidth, class Meanwhile>
 struct MainLoop {
   Ring<T>& ring;
-  int first_row;  ///< Within the tile.
+  int first_row;        ///< Within the tile.
+  Meanwhile meanwhile;  ///< Work to do while the tensor cores have a stage. Only the full width does it.
 
   /// One stage's product for kColumns of the kSpan columns from `first`, into the first registers of `sums`.
   template <int kColumns, int kSpan, class Sums>
@@ -37,6 +38,9 @@ struct MainLoop {
   /// The tensor cores add to the sums. `all_issued` is called while the last products still run.
   template <class AllIssued>
   TREADLE_DEVICE void accumulate(typename T::Sums& sums, int stages, AllIssued all_issued) {
+    // Two consumers with wide tiles keep the tensor cores busy between them, so each gives a stage back as soon as it
+    // has been read. Otherwise one batch still reads its stage, and only the one before may be released.
+    constexpr int kPending = !T::kIsPingPong && T::kSumColumns > 128 ? 0 : 1;
 #pragma unroll 1
     for (int i = 0; i < stages; ++i) {
       const Stage stage = ring.wait();
@@ -44,12 +48,13 @@ struct MainLoop {
 #pragma unroll
       for (int band = 0; band < T::kBands; ++band) issue<kWidth, T::kSumColumns>(sums[band], stage, band, 0, true);
       wgmma::commit();
-      wgmma::wait<1>();  // This batch still reads its stage, so only the one before may be released.
-      if (i > 0) ring.pipeline.release_oldest();
+      if constexpr (kWidth == T::kSumColumns) meanwhile();
+      wgmma::wait<kPending>();
+      if (i >= kPending) ring.pipeline.release_oldest();
     }
     all_issued();
     wgmma::wait<0>(sums);
-    if (stages > 0) ring.pipeline.release_oldest();
+    if (kPending > 0 && stages > 0) ring.pipeline.release_oldest();
   }
 
   /// Promotion covers this many columns at a time, which leaves registers for the sums.
@@ -60,6 +65,9 @@ struct MainLoop {
   template <class Weights>
   TREADLE_DEVICE void promote(typename T::Sums& sums, int stages) {
     constexpr int kPasses = T::kSumColumns / kPassColumns;
+    // If ptxas could tell that a pass overwrites these, it would start the next early in other registers, and spill.
+    Accumulator<kPassColumns> partial = {};
+    const bool never = T::kHasScales && T::kBands * kPasses > 1 && stages == kLargestInteger<int>;
 #pragma unroll 1
     for (int i = 0; i < stages; ++i) {
       const Stage stage = ring.wait();
@@ -68,9 +76,8 @@ struct MainLoop {
         constexpr int kBand = decltype(step)::kValue / kPasses;
         constexpr int kFirst = decltype(step)::kValue % kPasses * kPassColumns;
         constexpr int kColumns = kWidth - kFirst < kPassColumns ? kWidth - kFirst : kPassColumns;
-        Accumulator<kColumns> partial;
         wgmma::fence(partial);
-        issue<kColumns, kPassColumns>(partial, stage, kBand, kFirst, false);
+        issue<kColumns, kPassColumns>(partial, stage, kBand, kFirst, never);
         wgmma::commit();
         wgmma::wait<0>(partial);
         if (step.kValue + 1 == T::kBands * kPasses) ring.pipeline.release_oldest();
@@ -93,16 +100,16 @@ struct UnitWeights {
 // A summation adds one tile's products to `sums`, and calls `all_issued` once it needs the tensor cores no more.
 
 struct DirectSummation {
-  template <class T, int kWidth, class AllIssued>
-  static TREADLE_DEVICE void run(MainLoop<T, kWidth> loop, const Work& work, typename T::Sums& sums,
+  template <class T, int kWidth, class Meanwhile, class AllIssued>
+  static TREADLE_DEVICE void run(MainLoop<T, kWidth, Meanwhile> loop, const Work& work, typename T::Sums& sums,
                                  AllIssued all_issued) {
     loop.accumulate(sums, work.blocks, all_issued);
   }
 };
 
 struct PromotedSummation {
-  template <class T, int kWidth, class AllIssued>
-  static TREADLE_DEVICE void run(MainLoop<T, kWidth> loop, const Work& work, typename T::Sums& sums,
+  template <class T, int kWidth, class Meanwhile, class AllIssued>
+  static TREADLE_DEVICE void run(MainLoop<T, kWidth, Meanwhile> loop, const Work& work, typename T::Sums& sums,
                                  AllIssued all_issued) {
     loop.template promote<UnitWeights>(sums, work.blocks);
     all_issued();
@@ -110,8 +117,8 @@ struct PromotedSummation {
 };
 
 struct ScaledSummation {
-  template <class T, int kWidth, class AllIssued>
-  static TREADLE_DEVICE void run(MainLoop<T, kWidth> loop, const Work& work, typename T::Sums& sums,
+  template <class T, int kWidth, class Meanwhile, class AllIssued>
+  static TREADLE_DEVICE void run(MainLoop<T, kWidth, Meanwhile> loop, const Work& work, typename T::Sums& sums,
                                  AllIssued all_issued) {
     loop.template promote<BlockWeights<T>>(sums, work.blocks);
     all_issued();
@@ -121,8 +128,8 @@ struct ScaledSummation {
 /// fp32 accuracy from bf16 planes, by Horner's rule: the small corrections first, and then the leading planes' product,
 /// which alone needs promotion.
 struct PlaneSummation {
-  template <class T, int kWidth, class AllIssued>
-  static TREADLE_DEVICE void run(MainLoop<T, kWidth> loop, const Work& work, typename T::Sums& sums,
+  template <class T, int kWidth, class Meanwhile, class AllIssued>
+  static TREADLE_DEVICE void run(MainLoop<T, kWidth, Meanwhile> loop, const Work& work, typename T::Sums& sums,
                                  AllIssued all_issued) {
 #pragma unroll
     for (int level = T::kLevels - 1; level > 0; --level) {
@@ -135,14 +142,15 @@ struct PlaneSummation {
 };
 
 /// wgmma's width is part of the instruction, so each width that a launch may choose has its own loop.
-template <int kNarrowing = 0, class T, class AllIssued>
+template <int kNarrowing = 0, class T, class AllIssued, class Meanwhile>
 TREADLE_DEVICE void sum_tile(Ring<T>& ring, int first_row, const HopperParams& p, const Work& work,
-                             typename T::Sums& sums, AllIssued all_issued) {
+                             typename T::Sums& sums, AllIssued all_issued, Meanwhile meanwhile) {
   constexpr int kWidth = T::kSumColumns - kNarrowing * kWidthStep;
   if constexpr (kNarrowing + 1 < T::kWidths) {
-    if (p.schedule.tile_columns < kWidth) return sum_tile<kNarrowing + 1>(ring, first_row, p, work, sums, all_issued);
+    if (p.schedule.tile_columns < kWidth)
+      return sum_tile<kNarrowing + 1>(ring, first_row, p, work, sums, all_issued, meanwhile);
   }
-  T::Summation::run(MainLoop<T, kWidth>{ring, first_row}, work, sums, all_issued);
+  T::Summation::run(MainLoop<T, kWidth, Meanwhile>{ring, first_row, meanwhile}, work, sums, all_issued);
 }
 
 /// For a consumer whose rows all lie beyond the product.

@@ -1,14 +1,15 @@
-// Which work items a cluster takes. Its loader and its consumers each keep a copy, and read the same numbers in order,
-// up to and including the first that is too large.
+// Which work items a cluster takes. Its loader and its consumers each keep a copy, and read the same items in order, up
+// to and including the first that is none.
 #pragma once
 
-#include "matmul/params.h"
+#include "matmul/flag.cuh"
+#include "matmul/scheduler.cuh"
 #include "primitives/pipeline.cuh"
 
 namespace treadle::kernels::matmul {
 
-/// Clusters take the items in turn.
-template <int kCluster>
+/// Clusters take the items in turn, and everyone works them out.
+template <class Tiles, int kCluster>
 class FixedTickets {
  public:
   static constexpr int kBytes = 0;
@@ -17,76 +18,100 @@ class FixedTickets {
   TREADLE_DEVICE explicit FixedTickets(uint32_t) {}
 
   TREADLE_DEVICE void initialize() const {}
-  TREADLE_DEVICE int next() { return ticket_ += ptx::block_count() / kCluster; }
-  template <class Meanwhile>
-  TREADLE_DEVICE void draw(bool, int32_t*, Meanwhile meanwhile) {
-    meanwhile();
+  TREADLE_DEVICE Item next(const ScheduleParams& schedule) {
+    return Tiles(schedule, 0).find(index_ += ptx::block_count() / kCluster);
   }
-  TREADLE_DEVICE void drain() {}
 
  private:
-  int ticket_ = ptx::block_index() / kCluster - ptx::block_count() / kCluster;
+  int index_ = ptx::block_index() / kCluster - ptx::block_count() / kCluster;
 };
 
-/// The items of a grouped product differ in length. Clusters that took them in turn would drift apart, until those
-/// that share a factor no longer find it in L2. So each draws its next item from a counter, if the launch has one.
-template <int kCluster, int kReaderWarps>
+/// The items of a grouped product have to be looked up, so one warp does that for the cluster and posts them. They also
+/// differ in length. Clusters that took them in turn would drift apart, until those that share a factor no longer find
+/// it in L2. So each draws its next item from a counter, if the launch has one.
+template <class Tiles, int kCluster, int kReaderWarps>
 class DrawnTickets {
   using Slots = Pipeline<kTicketSlots, kReaderWarps, kCluster>;
+  using Items = SharedArray<Item, kTicketSlots>;
 
  public:
   static constexpr int kBytes = kTicketBytes;
-  static constexpr int kAlignment = Slots::kAlignment;
-  static_assert(kBytes == Slots::kBytes + kTicketSlots * sizeof(int));
+  static constexpr int kAlignment = Items::kAlignment;
+  static_assert(kBytes == Items::kBytes + Slots::kBytes);
 
-  TREADLE_DEVICE explicit DrawnTickets(uint32_t address)
-      : reading_(address), writing_(address), slots_(address + Slots::kBytes) {}
+  TREADLE_DEVICE explicit DrawnTickets(uint32_t address) : items_{address}, slots_(address + Items::kBytes) {}
 
-  TREADLE_DEVICE void initialize() const { writing_.initialize(); }
+  TREADLE_DEVICE void initialize() const { slots_.initialize(); }
 
   /// Whole warps call it.
-  TREADLE_DEVICE int next() {
-    if (ticket_ < 0) return ticket_ = ptx::block_index() / kCluster;
-    const Stage slot = reading_.wait();
-    ticket_ = uniform(ptx::load_shared<int>(slots_ + slot * int(sizeof(int))));
-    reading_.release(slot);
-    return ticket_;
+  TREADLE_DEVICE Item next(const ScheduleParams&) {
+    const Stage slot = slots_.wait();
+    const Item item = items_.load(slot);
+    slots_.release(slot);
+    return item;
   }
 
-  /// The loader calls it after each valid ticket, and one of its warps `draws`. `meanwhile` hides the round trip to the
-  /// counter.
-  template <class Meanwhile>
-  TREADLE_DEVICE void draw(bool draws, int32_t* counter, Meanwhile meanwhile) {
-    const bool writes = draws && ptx::lane_index() == 0;
-    const bool leads = writes && (kCluster == 1 || ptx::cluster_rank() == 0);
-    const int drawn = leads && counter != nullptr ? ptx::atomic_add(counter, 1) : ticket_;
-    meanwhile();
-    if (writes) {
-      const Stage slot = kCluster > 1 ? writing_.acquire(sizeof(int)) : writing_.acquire();
-      const uint32_t address = slots_ + slot * int(sizeof(int));
-      const int ticket = drawn + ptx::block_count() / kCluster;
-      if constexpr (kCluster == 1) {
-        ptx::store_shared(address, ticket);
-        writing_.commit(slot);
-      } else if (leads) {
+  class Dealer {
+   public:
+    /// In a cluster, the first block's finds the items for both.
+    TREADLE_DEVICE Dealer(const HopperParams& params, const DrawnTickets& tickets)
+        : p_(params), tiles_(params.schedule, 0), items_(tickets.items_), slots_(tickets.slots_) {}
+
+    TREADLE_DEVICE void deal() {
+      const bool leads = kCluster == 1 || ptx::cluster_rank() == 0;
+      const Item item = leads ? tiles_.find(index_ = draw()) : Item{};
+      const Stage slot = slots_.acquire();
+      if (ptx::elect_one()) {
+        if constexpr (kCluster == 1) {
+          items_.store(slot, item);
+          slots_.commit(slot);
+        } else {
+          ptx::mbarrier_arrive_expect_bytes(slot.full, sizeof(Item));
 #pragma unroll
-        for (int rank = 0; rank < kCluster; ++rank) {
-          ptx::store_cluster_async(ptx::map_to_rank(address, rank), ticket, ptx::map_to_rank(slot.full, rank));
+          for (int rank = 0; rank < kCluster; ++rank) {
+            const uint32_t address = ptx::map_to_rank(items_.address_of(slot), rank);
+            if (leads) ptx::store_cluster_async(address, item, ptx::map_to_rank(slot.full, rank));
+          }
         }
       }
+      ptx::sync_warp();
     }
-    ptx::sync_warp();
-  }
 
-  /// The warp that draws calls it last.
-  TREADLE_DEVICE void drain() {
-    if (kCluster > 1 && ptx::lane_index() == 0) writing_.drain();
-  }
+    TREADLE_DEVICE void drain() {
+      if (kCluster > 1) slots_.drain();
+    }
+
+   private:
+    TREADLE_DEVICE Flag ready() const { return {reinterpret_cast<uint32_t*>(p_.ticket_counter) + kFlagWords}; }
+
+    /// The first cluster clears the counter while all work on their first items. Each item is followed by one draw, so
+    /// whoever makes the last knows it.
+    TREADLE_DEVICE int draw() {
+      const int clusters = ptx::block_count() / kCluster;
+      if (index_ < 0) {
+        if (ptx::block_index() == 0 && p_.ticket_counter != nullptr && tiles_.count() > 0) {
+          ptx::store_global(p_.ticket_counter, 0);
+          ready().raise();
+        }
+        return ptx::block_index() / kCluster;
+      }
+      if (p_.ticket_counter == nullptr) return index_ + clusters;
+      if (index_ < clusters) ready().wait();
+      const int drawn = uniform(ptx::lane_index() == 0 ? ptx::atomic_add(p_.ticket_counter, 1) : 0);
+      if (drawn + 1 == tiles_.count()) ready().lower();
+      return drawn + clusters;
+    }
+
+    const HopperParams& p_;
+    const Tiles tiles_;
+    Items items_;
+    Slots slots_;
+    int index_ = -1;
+  };
 
  private:
-  Slots reading_, writing_;
-  uint32_t slots_;
-  int ticket_ = -1;
+  Items items_;
+  Slots slots_;
 };
 
 }  // namespace treadle::kernels::matmul

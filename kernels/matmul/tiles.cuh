@@ -51,6 +51,7 @@ struct Tiling : Config {
   static constexpr int kBands = kConsumerRows / kFragmentRows;
   static constexpr int kBandStride = kFragmentRows;
   static constexpr bool kHasTma = true;
+  static constexpr bool kGathers = Config::kGathered >= 0;
   /// Two products of one `a` are computed as one of twice the width.
   static constexpr int kSumColumns = Config::kTileColumns * Config::kProducts;
 

@@ -131,3 +131,17 @@ def test_amax_and_sums_along_each_axis(device, slow, rng, order):
         for result, reference in zip(results, expected, strict=True):
             assert_equal(result, reference, name)
     assert_one_step(device, g)
+
+
+@pytest.mark.slow
+@pytest.mark.devices("emulated", "cuda")
+@pytest.mark.parametrize("dtype", [E4M3, BF16, np.float32])
+@pytest.mark.parametrize("n, offset", [(517, 0), (448, 1), (3, 2)])
+def test_rows_of_the_result_start_anywhere(device, rng, dtype, n, offset):
+    """Each block has several tiles, which are deep enough to store one while it sums the next."""
+    a, b = factors(rng, 530 if device.name == "emulated" else 20000, n, k=264, make=small_integers)
+    g = device.graph()
+    c = g.output(g.mul(g.matmul(g.input(a), g.input(b)), g.scalar(0.25, rank=3)), dtype, offset=offset)
+    expected = 0.25 * product(a, b)
+    for name, result in g.run_every_plan(c, engine="128x"):
+        assert_equal(result, expected, name)

@@ -119,6 +119,21 @@ def test_gather_reads_zeros_for_an_index_out_of_range(device, slow, rng):
 
 @pytest.mark.slow
 @pytest.mark.devices("emulated", "cuda")
+def test_groups_of_odd_and_even_numbers_of_tiles(device, rng):
+    """Enough of them that work is drawn from the counter."""
+    sizes = [385, 256, 0, 129, 640, 70] * (1 if device.name == "emulated" else 20)
+    tokens, weights = small_integers(rng, (1, 90, 264)), column_major(small_integers(rng, (6, 264, 584)))
+    index = rng.integers(0, 90, sum(sizes))
+    g = device.graph()
+    inputs = g.input(tokens), g.input(weights), g.input(offsets_of(sizes)), index_input(g, index)
+    out = g.output(g.moe_grouped_matmul(*inputs, mode=Mode.GATHER), BF16)
+    expected = grouped_product(tokens[:, index], weights, sizes)
+    for name, result in g.run_every_plan(out, engine="cluster"):
+        assert_equal(result, expected, name)
+
+
+@pytest.mark.slow
+@pytest.mark.devices("emulated", "cuda")
 def test_tokens_too_large_for_the_cache_are_gathered_in_slabs(device, rng):
     tokens, weights = small_integers(rng, (1, 4100, 1048)), column_major(small_integers(rng, (1, 1048, 8)))
     index = rng.integers(0, 4100, 4200)

@@ -93,11 +93,10 @@ class UnfoldingLoader : public ImageLoader<T> {
   TREADLE_DEVICE void request_patch(int warp) {
     if (warp != kWarps - 1) return;
     while (boxes_ahead_ == 0) {
-      const typename T::Tiles tiles(this->p_.schedule, 0);
-      const int index = tickets_ahead_.next();
-      const Work work = tiles.at(min(index, tiles.count() - 1));
+      const matmul::Item item = tickets_ahead_.next(this->p_.schedule);
+      const Work work = T::Tiles::work_of(this->p_.schedule, 0, item.exists() ? item : matmul::Item{});
       pixel_ahead_ = work.first_depth;
-      boxes_ahead_ = index >= tiles.count() ? -1 : work.blocks;
+      boxes_ahead_ = item.exists() ? work.blocks : -1;
     }
     if (boxes_ahead_ < 0) return;
     const PatchPlace place{this->windows(), Pixel::of_box(this->windows(), pixel_ahead_ >> kDepthBoxBits)};
@@ -143,7 +142,7 @@ class UnfoldingLoader : public ImageLoader<T> {
   Storage storage_;
   Slots reading_, writing_;
   int corner_;  ///< Of this thread's window within a patch.
-  matmul::FixedTickets<1> tickets_ahead_{0};
+  matmul::FixedTickets<typename T::Tiles, 1> tickets_ahead_{0};
   int pixel_ahead_ = 0, boxes_ahead_ = 0;  ///< The boxes are -1 at the end.
 };
 

@@ -20,6 +20,7 @@ struct Tiling : Config {
   static constexpr int kTileWarps = Config::kRowWarps;
   static constexpr int kCluster = Config::kColumnWarps;
   static constexpr int kStoreBuffers = 1;
+  static constexpr bool kDefersStores = false;
   static constexpr bool kHasTma = false;
   static constexpr bool kUnrollsEpilogue = true;
   using Band = Accumulator<kTileColumns * Config::kProducts, typename Config::Sum>;

@@ -72,6 +72,8 @@ class Boxes {
     windows().params.channels = kernels::Divisor::of(round_up(product_.source_channels(), block_depth()));
     std::ranges::transform(windows().params.axes, strides_.begin(), &WindowAxis::stride);
     product_.form.header = "convolution/boxes.cuh";
+    // Taps find each other's lines in L2, but TMA is slow to fill most of a line with zeros.
+    product_.form.request_weight = 2 * product_.source_channels() < block_depth() ? 1.6 : 0.8;
   }
 
   Offer offer() && {
@@ -123,8 +125,7 @@ class Boxes {
     Form& form = product_.form;
     form.type = "convolution::BoxDepth";
     form.shapes = kDepthShapes;
-    // Both factors stream from memory, and few blocks share each line.
-    form.request_weight = 3;
+    form.request_weight = 1;  // Both factors stream from memory.
     form.shared_bytes = kGradientStorageBytes;
     form.bind_factors = [a = a_, b = b_, windows = windows(), strides = strides_](Binder& binder, HopperParams& params,
                                                                                   const HopperPlan& plan) {

@@ -57,7 +57,7 @@ ImplicitProduct::ImplicitProduct(const Convolution& convolution, products::Forma
       format(format),
       windows(convolution),
       factors{.b = {{}}, .summation = format.summation, .numerical_notes = format.notes},
-      form{.kernel = "hopper_convolution", .maps_rows = !is_weight_gradient()} {}
+      form{.kernel = "hopper_convolution", .maps_rows = !is_weight_gradient(), .line_microseconds = 1.13e-3} {}
 
 int64_t ImplicitProduct::source_channels() const {
   return (is_weight_gradient() ? convolution.b : convolution.a).dims[1] / convolution.geometry.groups;

@@ -136,6 +136,7 @@ bool arrange_slots(ImplicitProduct& product, const View& filter) {
   form.header = "convolution/patches/forward.cuh";
   form.type = format("convolution::PatchRows<{}, {}>", reads_words, *room);
   form.shapes = kRowShapes;
+  form.request_weight = 0.25;
   constexpr double kPerTile = 0.7, kPerRound = 0.25;
   const double tile = kPerTile + kPerRound * slots.rounds * (reads_words ? 1 : 1.5);
   form.line_microseconds = tile / (kRowShapes[0].rows + kRowShapes[0].sum_columns);
@@ -197,6 +198,8 @@ Offer offer_patches(const ImplicitProduct& given, const Step& step, const Target
     form.header = "convolution/patches/weight_gradient.cuh";
     form.type = format("convolution::PatchDepth<{}>", patches.run_bytes());
     form.shapes = kDepthShapes;
+    form.line_microseconds = 1.8e-3;
+    form.request_weight = 2;
     form.shared_bytes = kPatchStorageBytes;
   }
   form.bind_factors = [=, map = patches.map(sides)](products::Binder& binder, products::HopperParams& params,

@@ -15,6 +15,8 @@ class EpiloguePlan {
     return load_bytes_ * load_buffers + store_bytes_ * store_buffers;
   }
   bool stages_loads() const { return load_bytes_ > 0; }
+  /// That a thread needs to keep one chunk of every staged store.
+  int chunk_registers() const { return store_bytes_ / (kConsumerWarps * 32 * int{sizeof(uint32_t)}); }
   /// About how many instructions each point takes.
   int instructions() const { return instructions_; }
   /// A long body is compiled once, in a loop, and needs registers that the largest tiles do not leave.

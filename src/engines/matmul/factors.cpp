@@ -48,9 +48,20 @@ bool suits_tma(const Factor& rows) {
 }
 
 /// The loader can pick aligned rows of one matrix.
-bool suits_gather(const Factor& a, Dtype dtype) {
-  return a.selection && !a.scales && a.selection->axis == kLineAxis && a.view.dtype == dtype && has_aligned_rows(a) &&
-         a.stride(kLineAxis) <= INT32_MAX && batch_steps_of(a.view).axes.empty();
+bool suits_gather(const Factor& rows, Dtype dtype) {
+  const bool needs_tma = dtype == Dtype::kFloat32;  // For its rounding.
+  return rows.selection && !rows.scales && rows.selection->axis == 0 && rows.view.dtype == dtype && !needs_tma &&
+         has_aligned_rows(rows) && bytes_of(dtype, rows.extent(1)) % kTmaAlignment == 0 && rows.stride(0) >= 0 &&
+         bytes_of(dtype, rows.stride(0)) <= INT32_MAX && batch_steps_of(rows.view).axes.empty();
+}
+
+/// 0 for `a` or 1 for `b`.
+std::optional<int> side_to_gather(const Problem& problem, const Format& format) {
+  const Grouping grouping = problem.grouping();
+  if (grouping == Grouping::kNone) return std::nullopt;
+  if (suits_gather(outer_by_inner(problem.a, grouping == Grouping::kRows), format.a)) return 0;
+  const bool may_gather_b = grouping == Grouping::kDepth && problem.b.size() == 1;
+  return may_gather_b && suits_gather(problem.b[0].transposed(), format.b) ? std::optional(1) : std::nullopt;
 }
 
 /// One entry for all the batch entries that share a matrix, unless TMA would then have too many axes to follow.
@@ -198,12 +209,17 @@ std::vector<PackedFactors> pack_factors(const Problem& problem, bool has_wgmma) 
     const bool a_is_k_major =
         problem.grouping() == Grouping::kRows || prefers_k_major(problem.a, format.a, problem.grouping());
     const bool b_is_k_major = prefers_k_major(problem.b[0], format.b, problem.grouping());
+    const std::optional<int> side = side_to_gather(problem, format);
     for (const bool gathers : {false, true}) {
-      const bool needs_tma = format.a == Dtype::kFloat32;  // For its rounding.
-      if (gathers && (needs_tma || !suits_gather(problem.a, format.a))) continue;
-      PackedFactors way{.gathers = gathers, .summation = format.summation, .numerical_notes = format.notes};
-      way.a = gathers ? PackedFactor{problem.a.view} : pack(problem.a, format.a, a_is_k_major, way);
-      for (const Factor& b : problem.b) way.b.push_back(pack(b, format.b, b_is_k_major, way));
+      if (gathers && !side) continue;
+      PackedFactors way{.gathers = gathers,
+                        .gathered = side.value_or(0),
+                        .summation = format.summation,
+                        .numerical_notes = format.notes};
+      way.a = gathers && side == 0 ? PackedFactor{problem.a.view, problem.grouping() != Grouping::kDepth}
+                                   : pack(problem.a, format.a, a_is_k_major, way);
+      for (const Factor& b : problem.b)
+        way.b.push_back(gathers && side == 1 ? PackedFactor{b.view, false} : pack(b, format.b, b_is_k_major, way));
       if (way.scratch_bytes <= kMostScratchBytes) ways.push_back(std::move(way));
     }
   }
@@ -228,8 +244,8 @@ std::vector<Action> repack_actions(const PackedFactors& factors) {
 
 void bind_gather(Binder& binder, GatherParams& params, const Factor& factor) {
   const Factor::Selection& selection = *factor.selection;
-  params.row_stride = static_cast<int>(factor.stride(kLineAxis));
-  params.depth = static_cast<int>(factor.extent(kDepthAxis));
+  params.row_bytes = static_cast<uint32_t>(bytes_of(factor.view.dtype, factor.stride(selection.axis)));
+  params.columns = static_cast<int>(factor.extent(1 - selection.axis));
   binder.bind(params.data, factor.view.address(), kTmaAlignment);
   binder.bind(params.rows, selection.indices, selection.limit);
 }
@@ -255,7 +271,10 @@ TensorMapSpec tensor_map_of(const PackedFactor& factor, Grouping grouping, int t
   for (size_t axis = 0; axis < steps.axes.size(); ++axis) add_axis(steps.axes[axis].extent.value, steps.strides[axis]);
   while (spec.dims.size() < 2 + kMapBatchRank) add_axis(1, 0);
   // Fetching more than a row of the box pays only if that does not then straddle the larger unit.
-  if (factor.is_k_major && bytes_of(dtype, rows.stride(0)) % (2 * kLineBytes) == 0)
+  // It delays the first stage, which a small factor cannot make up for.
+  constexpr int64_t kLargeBytes = 4 << 20;
+  if (factor.is_k_major && bytes_of(dtype, rows.stride(0)) % (2 * kLineBytes) == 0 &&
+      bytes_of(dtype, volume(factor.view.dims)) > kLargeBytes)
     spec.l2_promotion_bytes = 2 * kLineBytes;
   add_axis(factor.planes, factor.plane_stride);
   give_unit_axes_strides(spec);

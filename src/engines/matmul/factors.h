@@ -35,7 +35,8 @@ struct PackedFactor {
 struct PackedFactors {
   PackedFactor a;
   std::vector<PackedFactor> b;
-  bool gathers = false;  ///< The loader picks the rows of `a` itself.
+  bool gathers = false;  ///< The loader picks the rows of one factor itself.
+  int gathered = 0;      ///< 0 if that is `a`, 1 if it is the only `b`.
   Summation summation = Summation::kDirect;
   Notes numerical_notes = 0;
   int64_t scratch_bytes = 0;

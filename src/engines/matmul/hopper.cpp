@@ -10,8 +10,8 @@ using enum Schedule;
 
 /// Every size is served by one of these, which bounds the number of kernels of a structure.
 constexpr TileShape kShapes[] = {
-    {128, 256, kCooperative, 2}, {128, 192, kCooperative, 2}, {128, 192, kCooperative, 1}, {128, 192, kPingPong, 2},
-    {128, 128, kPingPong, 2},    {128, 128, kPingPong, 1},    {128, 128, kCooperative, 1}, {128, 64, kCooperative, 1},
+    {128, 256, kCooperative, 2}, {128, 192, kCooperative, 2}, {128, 192, kPingPong, 2},   {128, 128, kPingPong, 2},
+    {128, 128, kPingPong, 1},    {128, 128, kCooperative, 2}, {128, 64, kCooperative, 2}, {128, 64, kCooperative, 1},
     {64, 128, kPingPong, 1},     {64, 64, kPingPong, 1},
 };
 
@@ -20,33 +20,32 @@ bool has_registers(const TileShape& shape, const HopperProblem& hopper, const Pa
   const bool has_light_epilogue =
       !hopper.epilogue.is_long() && !hopper.epilogue.stages_loads() && hopper.step.reductions.empty();
   const bool is_light = factors.summation == Summation::kDirect && has_light_epilogue && !hopper.problem.groups;
-  return shape.sum_registers() <= (factors.summation == Summation::kScaled ? 96 : is_light ? 192 : 128);
+  return shape.sum_registers() <= (is_light ? 192 : 128);
 }
 
 /// Shapes that would gain little are left out, since each that is ever chosen costs a compile.
-bool is_worth_a_kernel(const TileShape& shape, const HopperProblem& hopper, const PackedFactors& factors) {
+bool is_worth_a_kernel(const TileShape& shape, const HopperProblem& hopper) {
   const Problem& problem = hopper.problem;
   // A vector has no layout, so it may look like another structure and bring a whole further set of kernels.
   if ((problem.depth() == 1 || problem.columns() == 1) && problem.b.size() == 1) {
     return shape.rows == kChunkColumns && shape.sum_columns == kChunkColumns;
   }
   const bool could_multicast = shape.schedule == kPingPong && shape.rows > kChunkColumns && shape.cluster == 1;
-  return !could_multicast || factors.gathers || hopper.epilogue.stages_loads();
+  return !could_multicast || hopper.epilogue.stages_loads();
 }
 
 bool suits(const TileShape& shape, const HopperProblem& hopper, const PackedFactors& factors) {
-  return shape.sum_columns % (kChunkColumns * factors.b.size()) == 0 &&
-         shape.cluster <= (factors.gathers ? 1 : hopper.target.sm_count) && has_registers(shape, hopper, factors) &&
-         (!hopper.form.shapes.empty() || is_worth_a_kernel(shape, hopper, factors));
+  return shape.sum_columns % (kChunkColumns * factors.b.size()) == 0 && shape.cluster <= hopper.target.sm_count &&
+         has_registers(shape, hopper, factors) && (!hopper.form.shapes.empty() || is_worth_a_kernel(shape, hopper));
 }
 
 /// Shares the shared memory between the epilogue and the ring. Returns whether there is enough. A load that the
 /// epilogue starts waits behind all of the ring's, so it is best to start them all before the main loop.
 bool fit_buffers(const HopperProblem& hopper, HopperPlan& plan) {
-  const int chunks = plan.shape.sum_registers() / static_cast<int>(plan.factors->b.size()) / (kChunkColumns / 2);
+  const int chunks = plan.chunks();
   const int two = std::min(chunks, 2);
   for (const int fewest_stages : {4, 3}) {
-    for (const auto& [loads, stores] : {std::pair{chunks, 2}, {chunks, 1}, {two, 2}, {two, 1}}) {
+    for (const auto& [loads, stores] : {std::pair{chunks, 2}, {chunks, 1}, {two, 2}, {two, 1}, {1, 1}}) {
       plan.load_buffers = loads;
       plan.store_buffers = stores;
       for (plan.stages = kMaxStages; plan.stages >= fewest_stages; --plan.stages) {
@@ -65,7 +64,18 @@ int widths_of(const PackedFactors& factors, const TileShape& shape) {
   return has_one_loop && factors.b.size() == 1 && factors.b[0].is_k_major ? kChunkColumns / kWidthStep : 1;
 }
 
-/// Clearing the counter costs a launch. The parts of a split tile wait for each other, so must not share a cluster.
+/// It pays where the epilogue is mostly stores, and takes registers for the chunks that have no buffer.
+bool defers_stores(const HopperProblem& hopper, const HopperPlan& plan) {
+  constexpr int kSpareRegisters = 32;
+  const EpiloguePlan& epilogue = hopper.epilogue;
+  const int kept_chunks = plan.full_columns() / kChunkColumns - plan.store_buffers;
+  return plan.shape.schedule == kCooperative && plan.shape.sum_columns == kMaxChunks * kChunkColumns &&
+         plan.factors->summation == Summation::kDirect && hopper.form.shapes.empty() && !epilogue.is_long() &&
+         !epilogue.stages_loads() && hopper.step.reductions.empty() &&
+         kept_chunks * epilogue.chunk_registers() <= kSpareRegisters;
+}
+
+/// The parts of a split tile wait for each other, so must not share a cluster.
 bool draws_tickets(const HopperProblem& hopper, const HopperPlan& plan) {
   constexpr int kFewestWaves = 4;
   const Problem& problem = hopper.problem;
@@ -107,12 +117,11 @@ Offer offer(const Step& step, const Target& target) {
 Offer hopper_candidates(const std::shared_ptr<const HopperProblem>& hopper) {
   Offer result;
   for (const PackedFactors& factors : hopper->packings) {
-    for (TileShape shape : hopper->form.shapes.empty() ? std::span(kShapes) : hopper->form.shapes) {
-      // Gathered rows cannot be multicast, and a pair of row tiles would pad each group twice as much.
-      if (factors.gathers && shape.sum_columns == kMaxChunks * kChunkColumns) shape.cluster = 1;
+    for (const TileShape& shape : hopper->form.shapes.empty() ? std::span(kShapes) : hopper->form.shapes) {
       HopperPlan plan{&factors, shape, 0, {shape.rows, shape.sum_columns / static_cast<int>(factors.b.size())}};
       if (!suits(shape, *hopper, factors) || !fit_buffers(*hopper, plan)) continue;
       plan.widths = widths_of(factors, shape);
+      plan.defers_stores = defers_stores(*hopper, plan);
       const double time = choose_partition(*hopper, plan);
       plan.draws_tickets = draws_tickets(*hopper, plan);
       result.candidates.push_back(candidate_of(hopper, plan, time));

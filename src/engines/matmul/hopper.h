@@ -43,7 +43,7 @@ struct Form {
   double line_microseconds = 0;  ///< What the loader takes for a line of one stage, if it is slower than TMA.
   /// The share of `a` that is loaded. Below 1, stages have rows in common, and the blocks of a cluster cannot.
   double loaded_rows = 1;
-  double request_weight = 1;      ///< Of its lines, against those of a matrix.
+  double request_weight = 1;  ///< Of its lines, against those of a matrix.
   std::function<void(Binder&, HopperParams&, const HopperPlan&)> bind_factors;
   std::function<void(Arguments&)> append_params;  ///< What follows HopperParams.
   std::vector<Relay> before, after;
@@ -102,15 +102,18 @@ struct HopperPlan {
   int load_buffers = 0, store_buffers = 0;  ///< Chunks of each staged operand.
   int widths = 1;                           ///< How many the kernel has a loop for.
   bool draws_tickets = false;
+  bool defers_stores = false;
 
   int full_columns() const { return shape.sum_columns / static_cast<int>(factors->b.size()); }
+  /// Of one warp's epilogue.
+  int chunks() const { return shape.sum_registers() / static_cast<int>(factors->b.size()) / (kChunkColumns / 2); }
 
   int shared_bytes(const HopperProblem& hopper) const {
     const int scale_bytes =
         factors->summation == Summation::kScaled ? (shape.rows + kMaxChunks) * int{sizeof(float)} : 0;
     const int stage_bytes = (shape.rows + shape.sum_columns) * kDepthBytes + scale_bytes + 2 * int{sizeof(uint64_t)};
     return stages * stage_bytes + hopper.epilogue.shared_bytes(load_buffers, store_buffers) + hopper.form.shared_bytes +
-           kTicketBytes;
+           (factors->gathers && hopper.problem.groups ? kGatherBytes : 0) + kTicketBytes;
   }
 };
 

@@ -8,16 +8,18 @@
 namespace treadle::products {
 namespace {
 
-constexpr double kLaunch = 4.8, kClusterLaunch = 0.3, kRepackLaunch = 3.8;
-constexpr double kMemoryBytes = 3.2e6, kRepackBytes = 2.7e6;  // In a microsecond.
+constexpr double kLaunch = 5.1, kClusterLaunch = 0.26, kRepackLaunch = 3.8;
+constexpr double kMemoryBytes = 3.13e6, kRepackBytes = 2.7e6;  // In a microsecond.
 // Of one stage.
-constexpr double kPerSum = 1.74e-5, kPerLandedLine = 1.13e-3, kStageLatency = 0.06, kPerRequestedLine = 5e-4;
+constexpr double kPerSum = 1.64e-5, kPerLandedLine = 6.7e-4, kPerLandedLineInCluster = 1.3e-3,
+                 kPerRequestedLine = 2.03e-3;
 // Of one chunk of an epilogue, and of getting ready for a tile.
-constexpr double kPerChunk = 0.14, kPerInstruction = 0.055, kTileSetup = 0.3;
+constexpr double kPerChunk = 0.35, kPerInstruction = 0.045, kTileSetup = 0.3;
 // Of adding up a split tile.
-constexpr double kPerTreeLevel = 1.4, kPerExchangedSum = 7e-5, kPerExchangedSumOfAll = 6e-5;
+constexpr double kPerTreeLevel = 0.8, kPerExchangedSum = 6.7e-5, kPerRelayedSum = 1.9e-4,
+                 kPerExchangedSumOfAll = 5.7e-5;
 // Long products run at the card's power limit, so their time follows the energy that they take.
-constexpr double kEnergyOfSum = 1.12e-7, kEnergyOfLine = 8e-7, kEnergyOfByte = 1.5e-7;
+constexpr double kEnergyOfSum = 1.05e-7, kEnergyOfLine = 9e-7, kEnergyOfByte = 1e-7;
 
 /// Limits that are close to each other both show.
 double soft_maximum(double a, double b, double c = 0) {
@@ -27,13 +29,16 @@ double soft_maximum(double a, double b, double c = 0) {
 
 double real(int64_t count) { return static_cast<double>(count); }
 
-/// A row of a box that crosses a cache line costs several that do not.
+/// A row of a box that crosses a cache line costs more than one that does not.
 double request_cost(const PackedFactor& factor) {
-  const int64_t stride = factor.view.strides.end()[factor.is_k_major ? -2 : -1];
-
-  const int64_t alignment = std::gcd<int64_t>(bytes_of(factor.view.dtype, stride), kDepthBytes);
-  return 1 + 3 * (1 - real(alignment) / kDepthBytes) + (alignment < 32 ? 1.3 : 0);
+  const int64_t row_bytes = bytes_of(factor.view.dtype, factor.view.strides.end()[factor.is_k_major ? -2 : -1]);
+  const int64_t alignment = std::gcd<int64_t>(row_bytes, kDepthBytes);
+  const double crossing = 0.6 * (1 - real(alignment) / kDepthBytes) + (alignment < 32 ? 0.32 : 0);
+  return (1 + crossing) * (factor.is_k_major ? 1 : 1.12);
 }
+
+/// Neighbouring SMs that ask for a line at about the same time get it in one reply. `readers` are in the whole GPU.
+double unmerged_share(double readers) { return 1 / (1 + 0.065 * (readers - 1)); }
 
 /// The time of one launch as a function of how its last wave is split.
 class Estimate {
@@ -52,7 +57,7 @@ class Estimate {
       const int64_t least = std::min(groups, problem.rows());
       const int64_t row_tiles = std::max(partition.row_tiles(problem) + (least - 1) / 2, least);
       const int64_t grain = plan.shape.rows * plan.shape.tile_warps() == 128 * kConsumerWarps ? 64 : plan.shape.rows;
-      tiles_ = row_tiles * partition.column_tiles(problem);
+      tiles_ = ceil_div(row_tiles * ceil_div(problem.columns(), partition.tile_columns), plan.shape.cluster);
       filled = std::min(
           1.0, real(problem.rows() + least * grain / 2) / real(row_tiles * plan.shape.rows * partition.cluster_rows));
     }
@@ -62,33 +67,39 @@ class Estimate {
                                                            ? std::min<int64_t>(plan.shape.rows, problem.rows())
                                                            : plan.shape.rows);
     const double columns = products * partition.tile_columns;
-    constexpr double kGatheredLine = 1.6;
-    const double own_rows = rows / partition.cluster_columns * (factors.gathers ? kGatheredLine : 1);
-    const double own_columns = columns / partition.cluster_rows;
-    requests_ = own_rows * request_cost(factors.a) + own_columns * request_cost(factors.b[0]);
+    const bool stacks = partition.stacks_pairs && problem.rows() > groups * plan.shape.rows;
+    const double own_rows =
+        rows / (stacks || (factors.gathers && factors.gathered == 0) ? 1 : partition.cluster_columns);
+    const double own_columns = columns / (stacks ? plan.shape.cluster : partition.cluster_rows);
+    // The tiles of groups do not keep in step.
+    const double wave = problem.groups ? 1 : real(std::min(tiles_, clusters_));
+    const double wave_rows = std::min(real(partition.row_tiles(problem)),
+                                      std::max(wave / real(partition.column_tiles(problem)), std::sqrt(wave)));
+    requests_ = own_rows * request_cost(factors.a) * unmerged_share(wave / wave_rows) +
+                own_columns * request_cost(factors.b[0]) * unmerged_share(wave_rows);
     requests_ *= hopper.form.request_weight;
-    landing_ = (rows * (factors.gathers ? kGatheredLine : 1) + columns) *
-               std::max(kPerLandedLine, hopper.form.line_microseconds);
+    landing_ = (rows + columns) * std::max(plan.shape.cluster > 1 ? kPerLandedLineInCluster : kPerLandedLine,
+                                           hopper.form.line_microseconds);
 
     // A ping-pong consumer has no one to keep the tensor cores busy while it promotes.
     const bool promotes = factors.summation == Summation::kPromoted || factors.summation == Summation::kScaled;
     const double sums = plan.shape.rows * partition.tile_columns * products;
     // A narrow wgmma waits for shared memory, and takes about as long as one of this width.
-    const double paced_columns = std::max(columns, 96 + columns / 6);
+    const double paced_columns = std::max(columns, 76 + columns / 6);
     tensor_ = plan.shape.rows * paced_columns * kPerSum *
               (!promotes                      ? 1
                : is_ping_pong()               ? 1.6
                : plan.shape.sum_columns > 192 ? 1.08
                                               : 1.05);
 
-    constexpr double kNarrowedChunk = 0.65;
+    constexpr double kNarrowedChunk = 0.63;
     const double chunks =
         real(plan.full_columns() / kChunkColumns) + (partition.tile_columns < plan.full_columns() ? kNarrowedChunk : 0);
-    epilogue_ = chunks * plan.shape.rows / (kChunkRows * plan.shape.tile_warps()) *
-                (kPerChunk + kPerInstruction * hopper.epilogue.instructions());
-    if (plan.shape.sum_registers() > 128) epilogue_ *= 1.2;  // Its code outgrows the instruction cache.
+    const double warp_chunks = chunks * plan.shape.rows / (kChunkRows * plan.shape.tile_warps());
+    epilogue_ = warp_chunks * (kPerChunk + kPerInstruction * hopper.epilogue.instructions());
+    stores_ = warp_chunks * kPerChunk * 0.7;
     // An expert's matrix has few readers, so more of its lines come from the far half of L2.
-    const double line_energy = kEnergyOfLine * (problem.grouping() == Grouping::kRows ? 2.5 : 1);
+    const double line_energy = kEnergyOfLine * (problem.grouping() == Grouping::kRows ? 2 : 1);
     const double stages = real(tiles_ * plan.shape.cluster * blocks_ * factors.plane_pairs());
     energy_ = stages * (sums * filled * kEnergyOfSum + (own_rows + own_columns) * line_energy) +
               hopper.memory_bytes * kEnergyOfByte;
@@ -104,21 +115,29 @@ class Estimate {
 
   double microseconds(int64_t parts) const {
     const double busy = std::min(real(tiles_ + last_wave() * (parts - 1)) / real(clusters_), 1.0);
-    const double block = plan_.factors->plane_pairs() *
-                         soft_maximum(tensor_, landing_, kStageLatency + requests_ * busy * kPerRequestedLine);
+    // With an odd number of parts, the blocks that read a line are on both halves of L2.
+    const double scatter = parts % 2 == 1 && parts > 1 && tiles_ < clusters_ ? 1.18 : 1;
+    const double block =
+        plan_.factors->plane_pairs() *
+        soft_maximum(tensor_, landing_, requests_ * scatter * std::sqrt(busy * std::sqrt(busy)) * kPerRequestedLine);
     const double loop = real(blocks_) * block;
-    const double tile = is_ping_pong() ? soft_maximum(loop, (loop + epilogue_ + kTileSetup) / 2) : loop + epilogue_;
+    const bool defers =
+        plan_.defers_stores && blocks_ >= kMaxChunks && plan_.partition.tile_columns == plan_.full_columns();
+    const double tile = is_ping_pong() ? soft_maximum(loop, (loop + epilogue_ + kTileSetup) / 2)
+                                       : loop + epilogue_ - (defers ? stores_ : 0);
     const double path = real(ceil_div(tiles_, clusters_) - 1) * tile + real(ceil_div(blocks_, parts)) * block;
 
-    double time = kLaunch + soft_maximum(path, hopper_.memory_bytes / kMemoryBytes, energy_) + epilogue_;
-    if (plan_.shape.cluster > 1) time += kClusterLaunch + 0.03 * std::min(loop, path);
+    const double memory = hopper_.memory_bytes / kMemoryBytes * (1 + 0.2 * (1 - busy));
+    double time = kLaunch + soft_maximum(path, memory, energy_) + epilogue_;
+    if (plan_.shape.cluster > 1) time += kClusterLaunch;
     if (const int64_t bytes = plan_.factors->repacked_bytes; bytes > 0)
       time += kRepackLaunch + real(bytes) / kRepackBytes;
     if (parts == 1) return time;
     const int levels = 1 + (parts > 5 ? 1 : 0) + (parts > 21 ? 1 : 0);
     const double exchanging = real(last_wave() * parts) / real(clusters_);
     return time + levels * kPerTreeLevel +
-           plan_.shape.rows * plan_.shape.sum_columns * (kPerExchangedSum + exchanging * kPerExchangedSumOfAll);
+           plan_.shape.rows * plan_.shape.sum_columns *
+               (kPerExchangedSum + (levels - 1) * kPerRelayedSum + exchanging * kPerExchangedSumOfAll);
   }
 
  private:
@@ -127,13 +146,22 @@ class Estimate {
   const HopperProblem& hopper_;
   const HopperPlan& plan_;
   int64_t clusters_, tiles_, blocks_;
-  double tensor_, landing_, requests_, epilogue_, energy_;
+  double tensor_, landing_, requests_, epilogue_, stores_, energy_;
 };
 
-/// The numbers of parts that are worth trying: the few smallest, those that fill a tree, and the most.
+/// The numbers of parts that are worth trying: the few smallest, even ones that fill a tree, and the most.
 int64_t next_parts(int64_t parts, int64_t most) {
-  const int64_t next = parts < 5 ? parts + 1 : parts < 10 ? 10 : parts < 21 ? 21 : 2 * parts;
-  return parts < most ? std::min(next, most) : most + 1;
+  const int64_t next = parts < 5 ? parts + 1 : parts < 10 ? 10 : parts < 20 ? 20 : 2 * parts;
+  return std::min(next, parts < most / 2 * 2 ? most / 2 * 2 : std::max(most, parts + 1));
+}
+
+/// Whether the factor that the blocks of a cluster have in common can be loaded once for both.
+bool may_multicast(const HopperProblem& hopper, const HopperPlan& plan) {
+  const Partition& partition = plan.partition;
+  const PackedFactors& factors = *plan.factors;
+  if (hopper.problem.grouping() == Grouping::kRows) return partition.cluster_rows == 1;  // Their pairs are stacked.
+  if (partition.cluster_columns > 1) return hopper.form.loaded_rows == 1 && !(factors.gathers && factors.gathered == 0);
+  return partition.cluster_rows == 1 || !(factors.gathers && factors.gathered == 1);
 }
 
 }  // namespace
@@ -157,7 +185,8 @@ double choose_partition(const HopperProblem& hopper, HopperPlan& plan) {
   for (int cluster_rows = plan.shape.cluster; cluster_rows > 0; cluster_rows /= 2) {
     partition.cluster_rows = cluster_rows;
     partition.cluster_columns = plan.shape.cluster / cluster_rows;
-    if (partition.cluster_columns > 1 && hopper.form.loaded_rows < 1) continue;
+    partition.stacks_pairs = partition.cluster_columns > 1 && hopper.problem.grouping() == Grouping::kRows;
+    if (!may_multicast(hopper, trial)) continue;
     for (int narrowing = 0; narrowing < trial.widths; ++narrowing) {
       partition.tile_columns = trial.full_columns() - narrowing * kWidthStep;
       if (hopper.step.block && partition.tile_columns % hopper.step.block.size != 0) continue;

@@ -18,9 +18,16 @@ ScratchLayout layout_of(const HopperPlan& plan, const Partials& partials) {
   layout.split_flags = layout.split_sums + blocks * bytes_of(Dtype::kFloat32, plan.shape.rows * plan.shape.sum_columns);
   const int64_t flag_bytes = blocks * plan.shape.tile_warps() * bytes_of(Dtype::kInt32, kFlagWords);
   layout.ticket_counter = layout.split_flags + flag_bytes;
-  layout.partials = std::max(layout.ticket_counter + (plan.draws_tickets ? 16 : 0), partials.finishing_bytes());
+  layout.partials = std::max(layout.ticket_counter + (plan.draws_tickets ? bytes_of(Dtype::kInt32, 2 * kFlagWords) : 0),
+                             partials.finishing_bytes());
   layout.end = layout.partials + partials.bytes();
   return layout;
+}
+
+/// Only if all its chunks stay in the instruction cache.
+bool unrolls_epilogue(const HopperProblem& hopper, const HopperPlan& plan) {
+  constexpr int kMostInstructions = 72;
+  return !hopper.epilogue.is_long() && plan.chunks() * hopper.epilogue.instructions() <= kMostInstructions;
 }
 
 KernelSource source_of(const HopperProblem& hopper, const HopperPlan& plan, const Partials& partials) {
@@ -39,7 +46,7 @@ KernelSource source_of(const HopperProblem& hopper, const HopperPlan& plan, cons
           .type("Sum", hopper.problem.sum_dtype)
           .expression("kMajorA", major(factors.a))
           .expression("kMajorB", major(factors.b[0]))
-          .constant("kGathers", factors.gathers)
+          .constant("kGathered", factors.gathers ? factors.gathered : -1)
           .constant("kPlanesA", factors.a.planes)
           .constant("kPlanesB", factors.b[0].planes)
           .constant("kProducts", static_cast<int>(factors.b.size()))
@@ -54,7 +61,8 @@ KernelSource source_of(const HopperProblem& hopper, const HopperPlan& plan, cons
           .constant("kMapsRows", hopper.problem.result_rows || hopper.form.maps_rows)
           .constant("kLoadBuffers", plan.load_buffers)
           .constant("kStoreBuffers", plan.store_buffers)
-          .constant("kUnrollsEpilogue", !hopper.epilogue.is_long())
+          .constant("kDefersStores", plan.defers_stores)
+          .constant("kUnrollsEpilogue", unrolls_epilogue(hopper, plan))
           .constant("kBlockColumns", hopper.step.block.size)
           .type("Partials", partials.source())
           .str();
@@ -75,9 +83,13 @@ void bind_scales(Binder& binder, ScaleParams& params, const Factor& factor) {
 
 void bind_factors(Binder& binder, HopperParams& params, const Problem& problem, const HopperPlan& plan) {
   const PackedFactors& factors = *plan.factors;
-  if (factors.gathers) bind_gather(binder, params.gather, problem.a);
-  for (size_t position = factors.gathers ? 1 : 0; position <= factors.b.size(); ++position)
-    bind_maps(binder, params, plan, position, problem.grouping());
+  for (int position = 0; position <= std::ssize(factors.b); ++position) {
+    if (factors.gathers && position == factors.gathered) {
+      bind_gather(binder, params.gather, position == 0 ? problem.a : problem.b[0]);
+    } else {
+      bind_maps(binder, params, plan, position, problem.grouping());
+    }
+  }
   if (factors.summation == Summation::kScaled) {
     bind_scales(binder, params.scales[0], problem.a);
     bind_scales(binder, params.scales[1], problem.b[0]);
@@ -130,11 +142,17 @@ void bind_maps(Binder& binder, HopperParams& params, const HopperPlan& plan, siz
   side.lines = lines;
   std::ranges::copy(factor.batch_steps().axes, params.factor_batch_axes[position]);
   binder.bind(params.factor_maps[position][0], tensor_map_of(factor, grouping, lines, sharers));
+  if (plan.partition.stacks_pairs) {
+    binder.bind(params.factor_maps[position][1],
+                tensor_map_of(factor, grouping, lines, plan.partition.cluster() / sharers));
+    return;
+  }
   const int extent = static_cast<int>(factor.view.dims.end()[-2]);
-  if (!factor.is_k_major || sharers > 1 || extent % lines == 0 || (is_a && grouping != Grouping::kNone)) return;
-  side.edge_lines = extent % lines;
-  side.first_edge_line = extent - side.edge_lines;
-  binder.bind(params.factor_maps[position][1], tensor_map_of(factor, grouping, side.edge_lines, 1));
+  if (!factor.is_k_major || extent % lines == 0 || (is_a && grouping != Grouping::kNone)) return;
+  constexpr int kSwizzleRows = 8;  // Where each sharer's part may begin.
+  side.edge_lines = sharers > 1 ? round_up(extent % lines, sharers * kSwizzleRows) : extent % lines;
+  side.first_edge_line = extent - extent % lines;
+  binder.bind(params.factor_maps[position][1], tensor_map_of(factor, grouping, side.edge_lines, sharers));
 }
 
 int64_t scratch_bytes(const HopperPlan& plan, const Partials& partials) { return layout_of(plan, partials).end; }
@@ -142,7 +160,6 @@ int64_t scratch_bytes(const HopperPlan& plan, const Partials& partials) { return
 std::vector<Action> hopper_actions(const HopperProblem& hopper, const HopperPlan& plan, const Partials& partials) {
   const ScratchLayout scratch = layout_of(plan, partials);
   std::vector<Action> actions = partials.preparing_actions(scratch.partials);
-  if (plan.draws_tickets) actions.emplace_back(Fill{{kScratch, scratch.ticket_counter}, 1, 0});
   const auto copy = [&](const Relay& relay) { actions.emplace_back(repack_call(relay.from, relay.to, hopper.target)); };
   std::ranges::for_each(hopper.form.before, copy);
   std::ranges::move(repack_actions(*plan.factors), std::back_inserter(actions));

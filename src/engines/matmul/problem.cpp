@@ -145,6 +145,7 @@ void Binder::bind(ScheduleParams& params, const Problem& problem, const Partitio
             .tile_columns = partition.tile_columns,
             .cluster_rows = partition.cluster_rows,
             .cluster_columns = partition.cluster_columns,
+            .stacks_pairs = partition.stacks_pairs,
             .batches = static_cast<int>(problem.batches()),
             .row_tiles = static_cast<int>(row_tiles),
             .column_tiles = static_cast<int>(column_tiles),

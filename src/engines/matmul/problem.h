@@ -51,6 +51,7 @@ struct Partition {
   int cluster_rows = 1, cluster_columns = 1;
   int64_t split_tiles = 0;  ///< The last ones.
   int parts = 1;
+  bool stacks_pairs = false;  ///< See ScheduleParams.
 
   int cluster() const { return cluster_rows * cluster_columns; }
   int64_t row_tiles(const Problem& problem) const { return ceil_div(problem.rows(), tile_rows * cluster_rows); }
