@@ -25,7 +25,7 @@ class QueryBuffer {
  public:
   using Quads = SharedArray<typename Part::Quad, Part::kElements / 4>;
   /// The sender is its producer: a stage is full when the consumer may write.
-  using Pipe = Pipeline<1, kWarpgroupWarps>;
+  using Pipe = ThreadPipeline<1, kWarpgroupWarps>;
 
   TREADLE_DEVICE QueryBuffer(Quads quads, Pipe pipe, SharedArray<Delivery, 1> delivery)
       : quads_(quads), pipe_(pipe), delivery_(delivery) {}
@@ -106,7 +106,7 @@ class QuerySender : QueryBuffer<Config> {
   TREADLE_DEVICE void send_sums(int64_t entry, int earlier) {
     if (ptx::elect_one()) {
       delivery_.store(0, Delivery::kSums);
-      pipe_.commit(stage_);
+      ptx::mbarrier_arrive(stage_.full);
     }
     if (earlier > 0) wait_for_turn(p_.turns + entry * kTurnsPerEntry, p_.adds_in_order ? earlier : 1);
     await_consumer();
