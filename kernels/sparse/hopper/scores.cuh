@@ -86,8 +86,11 @@ class HopperScores {
     find_results();
     const Terms terms = load_terms(scale);
 
-    int first = first_slot_;
-    for (int stage = 0; first < used; first += kKeys, stage = (stage + 1) % kStages) {
+    const int unused = first_slot_ + ceil_div(max(used - first_slot_, 0), kKeys) * kKeys;
+    for (int slot = unused + thread_in_warpgroup() / kLanesPerRow; slot < end; slot += kWarpgroupThreads / kLanesPerRow)
+      store(slot, {}, false);
+
+    for (int first = first_slot_, stage = 0; first < used; first += kKeys, stage = (stage + 1) % kStages) {
       if constexpr (kStages == 1) {
         ptx::sync_block();
         load(first, 0);
@@ -106,8 +109,6 @@ class HopperScores {
       for (int half = 0; half < 2; ++half)
         store(first + Products::row(2 * half), sum_heads(products, half, terms, scale), has_key[half]);
     }
-    for (first += thread_in_warpgroup() / kLanesPerRow; first < end; first += kWarpgroupThreads / kLanesPerRow)
-      store(first, {}, false);
     ptx::copy_async_wait<0>();
   }
 
