@@ -83,8 +83,8 @@ class HopperScores {
     };
 #pragma unroll
     for (int stage = 0; stage < kStages - 1; ++stage) load(first_slot_ + stage * kKeys, stage);
-    find_results();
     const Terms terms = load_terms(scale);
+    find_results();
 
     const int unused = first_slot_ + ceil_div(max(used - first_slot_, 0), kKeys) * kKeys;
     for (int slot = unused + thread_in_warpgroup() / kLanesPerRow; slot < end; slot += kWarpgroupThreads / kLanesPerRow)
@@ -101,13 +101,12 @@ class HopperScores {
       if constexpr (kStages > 1) load(first + (kStages - 1) * kKeys, (stage + kStages - 1) % kStages);
       Products products{};
       wgmma::multiply(products, k_[stage], q_[warpgroup_]);
-      const bool has_key[] = {numbers_[stage].load(Products::row(0)) != kAbsent,
-                              numbers_[stage].load(Products::row(2)) != kAbsent};
+      const auto has_key = [&](int half) { return numbers_[stage].load(Products::row(2 * half)) != kAbsent; };
       wgmma::wait<0>(products);
       if constexpr (!kIsSoftmax) apply_sign(products, scalars);
 #pragma unroll
       for (int half = 0; half < 2; ++half)
-        store(first + Products::row(2 * half), sum_heads(products, half, terms, scale), has_key[half]);
+        store(first + Products::row(2 * half), sum_heads(products, half, terms, scale), has_key(half));
     }
     ptx::copy_async_wait<0>();
   }
