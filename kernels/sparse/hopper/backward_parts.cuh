@@ -70,15 +70,20 @@ TREADLE_DEVICE void store_query_gradient(const BackwardLaunch& p, const HeadTile
   ptx::sync_warp();
 }
 
-/// Where a thread adds its two rows of a gradient of keys or values.
+/// Where a thread adds its two rows of a gradient of keys or values. The lanes of neighbouring rows swap halves, so
+/// that each instruction adds to whole lines of 128 bytes.
 class KeySumRows {
  public:
-  /// `head` is a query head, and a key may be absent.
-  TREADLE_DEVICE KeySumRows(const KeyTokens& sums, int batch, int head, const int (&keys)[2]) {
+  /// `head` is a query head, and a key may be absent. Whole warps call everything here.
+  TREADLE_DEVICE KeySumRows(const KeyTokens& sums, int batch, int head, const int (&keys)[2])
+      : stride_(int(sums.token_stride)),
+        start_(static_cast<float*>(sums.data) + row_of(sums, batch, head / sums.group, 0) +
+               kWidth * (ptx::lane_index() % (2 * kLanesPerRow))) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float* first = static_cast<float*>(sums.data) + 2 * hopper::lane_column();
-      rows_[half] = keys[half] == kAbsent ? nullptr : first + row_of(sums, batch, head / sums.group, keys[half]);
+      const int other = ptx::shuffle_xor(keys[half], kLanesPerRow);
+      keys_[half][0] = is_odd() ? other : keys[half];
+      keys_[half][1] = is_odd() ? keys[half] : other;
     }
   }
 
@@ -86,16 +91,35 @@ class KeySumRows {
   TREADLE_DEVICE void add(const Accumulator<kColumns>& sums, int first_feature) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (!rows_[half]) continue;
 #pragma unroll
-      for (int i = 2 * half; i < sums.kRegisters; i += 8)
-        ptx::reduce_add(rows_[half] + first_feature + i / 8 * 16, sums[i], sums[i + 1], sums[i + 4], sums[i + 5]);
+      for (int i = 2 * half; i < sums.kRegisters; i += 16) {
+        Vec<float, kWidth> rows[2];
+#pragma unroll
+        for (int j = 0; j < kWidth; ++j) {
+          const float left = sums[i + j / 2 * 4 + j % 2], right = sums[i + 8 + j / 2 * 4 + j % 2];
+          const float given = ptx::shuffle_xor(is_odd() ? left : right, kLanesPerRow);
+          rows[0][j] = is_odd() ? given : left;
+          rows[1][j] = is_odd() ? right : given;
+        }
+#pragma unroll
+        for (int row = 0; row < 2; ++row) {
+          float* place = start_ + int64_t{keys_[half][row]} * stride_ + first_feature + i / 16 * 32;
+          if (keys_[half][row] != kAbsent)
+            ptx::reduce_add(place, rows[row][0], rows[row][1], rows[row][2], rows[row][3]);
+        }
+      }
     }
     ptx::sync_warp();
   }
 
  private:
-  float* rows_[2];
+  static constexpr int kWidth = 4;
+
+  static TREADLE_DEVICE bool is_odd() { return ptx::lane_index() / kLanesPerRow % 2; }
+
+  int stride_;
+  float* start_;
+  int keys_[2][2];  // For each half, of the even row and the odd.
 };
 
 }  // namespace treadle::kernels::attention::listed
