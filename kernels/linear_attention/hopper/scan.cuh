@@ -2,7 +2,8 @@
 // slices of its state. One more warpgroup feeds those: it loads the chunks' records or, if kSolves, makes them itself,
 // so that nothing but the inputs and the outputs touches global memory.
 //
-// If kIsForGradients, even blocks walk forwards and odd ones in reverse, since neither walk needs the other.
+// If kIsForGradients, half the blocks walk forwards and half in reverse, since neither walk needs the other. The blocks
+// of a cluster have slices of one state, and keep in step, so that what they all load comes from memory only once.
 #pragma once
 
 #include "linear_attention/hopper/solver.cuh"
@@ -23,7 +24,7 @@ class Scan {
       scan.loads_.initialize();
       scan.solved_.initialize(kWarpgroupThreads);
     }
-    publish_barriers();
+    publish_barriers<Config::kClusterSize>();
     ptx::launch_dependents();
     ptx::wait_for_prior_grid();
 
@@ -47,7 +48,7 @@ class Scan {
   using Loaded = LoadedChunk<Config>;
   using KeyTile = typename Loaded::KeyTile;
   using ValueTile = typename Loaded::ValueTile;
-  using Ring = Pipeline<Config::kStages, Config::kSlices * kWarpgroupWarps>;
+  using Ring = Pipeline<Config::kStages, Config::kSlices * kWarpgroupWarps, Config::kClusterSize>;
   static constexpr int kSlices = Config::kSlices, kStages = Config::kStages;
   static constexpr int kFeederRegisters = Config::kSolves ? 120 : 40;
   static constexpr int kKeyStages = Config::kDecaysColumns ? 0 : kStages;
@@ -56,12 +57,12 @@ class Scan {
 
   /// Each role does this for itself, as what it took over from before it had its registers would be spilled.
   TREADLE_DEVICE void locate() {
-    is_reversed_ = Config::kIsForGradients && ptx::block_index() % 2 == 1;
-    const int item = ptx::block_index() / (1 + Config::kIsForGradients);
     const int parts = ceil_div(p_.rows, kSlices * kSlice);
-    first_row_ = item % parts * kSlices * kSlice;
-    head_ = item / parts % p_.heads;
-    sequence_ = item / parts / p_.heads;
+    const int walk = ptx::block_index() / parts, state = walk / (1 + Config::kIsForGradients);
+    first_row_ = ptx::block_index() % parts * kSlices * kSlice;
+    is_reversed_ = Config::kIsForGradients && walk % 2 == 1;
+    head_ = state % p_.heads;
+    sequence_ = state / p_.heads;
     span_ = span_of(p_.sequences, sequence_);
   }
 
@@ -77,6 +78,7 @@ class Scan {
       solve_chunks();
     } else if (warp_index() == 0) {
       for (int position = 0; position < chunks(); ++position) load(loads_, pass, chunk_at(position));
+      if constexpr (Config::kClusterSize > 1) loads_.drain();
     }
     clear_unused_tokens<T, kWarpgroupThreads>(p_.sequences,
                                               Config::kIsForGradients ? p_.reverse.result : p_.forward.result);

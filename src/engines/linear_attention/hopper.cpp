@@ -175,7 +175,9 @@ KernelCall Chunked::scan(ScanOptions options, const Walk& forward, const std::op
   fill_pass(binder, params.forward, forward, is_aligned);
   if (reverse) fill_pass(binder, params.reverse, *reverse, is_aligned);
 
+  const int cluster = !options.solves && slices() == 2 * options.slices ? 2 : 1;
   StructWriter settings = config();
+  settings.constant("kClusterSize", cluster);
   settings.constant("kSlices", options.slices)
       .constant("kStages", scan_stages(options))
       .constant("kSolves", options.solves);
@@ -187,6 +189,7 @@ KernelCall Chunked::scan(ScanOptions options, const Walk& forward, const std::op
                         "linear::hopper::Scan<Config>"),
           {.blocks = scan_blocks(options) * (reverse ? 2 : 1),
            .threads = (1 + options.slices) * kWarpgroupThreads,
+           .cluster = cluster,
            .shared_bytes = scan_shared_bytes(options),
            .starts_early = true,
            .arguments = binder.arguments()}};
