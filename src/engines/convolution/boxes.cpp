@@ -42,8 +42,9 @@ bool suits_tma(const PixelDims& box, const PixelDims& strides) {
 void take_filter(ImplicitProduct& product) {
   const Convolution& convolution = product.convolution;
   const Regrouping regrouping = Regrouping::of_filter(rank_of(convolution.b.dims), convolution.geometry.groups, true);
-  const std::optional<View> flat = regrouping(convolution.b);
-  Factor filter{flat.value_or(regrouping.ordered(convolution.b))};
+  const View weights = product.channels_last(convolution.b, product.format.b);
+  const std::optional<View> flat = regrouping(weights);
+  Factor filter{flat.value_or(regrouping.ordered(weights))};
   if (convolution.pass == Pass::kDataGradient) filter = filter.transposed();
   if (flat) return product.take_filter(filter);
   product.factors.b[0] = products::repack(filter, product.format.b, true, product.factors);

@@ -41,6 +41,9 @@ Offer offer(const Step& step, const Target& target) {
       std::optional<Step> product = as_matmul(step, *convolution, keeps_samples);
       if (!product) continue;
       const auto kept = std::make_shared<const Step>(std::move(*product));
+      // Small samples would each fill a fraction of a tile, and the boxes span them.
+      if (keeps_samples && geometry.image[0] > 1 && volume(spatial_dims(geometry.image)) < products::kChunkColumns)
+        break;
       return adopted(kHopperMatmul.offer(*kept, target), "matmul", kept);
     }
   }

@@ -63,8 +63,15 @@ int64_t ImplicitProduct::source_channels() const {
   return (is_weight_gradient() ? convolution.b : convolution.a).dims[1] / convolution.geometry.groups;
 }
 
-Image ImplicitProduct::take_image(const View& view, size_t position) {
+View ImplicitProduct::channels_last(const View& view, Dtype dtype) {
+  if (view.strides[1] == 1 || view.dims[1] == 1 || view.dtype != dtype) return view;
+  form.before.push_back({view, allocate_channels_last(factors, dtype, view.dims, 1)});
+  return form.before.back().to;
+}
+
+Image ImplicitProduct::take_image(const View& given, size_t position) {
   const Dtype dtype = position == 0 ? format.a : format.b;
+  const View view = convolution.geometry.groups == 1 ? channels_last(given, dtype) : given;
   const int64_t groups = convolution.geometry.groups, samples = view.dims[0], channels = view.dims[1] / groups;
   const int rank = rank_of(view.dims);
   const Regrouping regrouping = Regrouping::of_image(rank, groups, true);

@@ -24,8 +24,10 @@ struct ImplicitProduct {
   /// Of one group of the tensor that the windows lie on.
   int64_t source_channels() const;
 
-  /// Makes `view` factor `position` of the product, through a copy if TMA cannot read it.
-  Image take_image(const View& view, size_t position);
+  /// A copy if its channels lie apart and it has that type; otherwise itself.
+  View channels_last(const View& view, Dtype dtype);
+  /// Makes `given` factor `position` of the product, through a copy if TMA cannot read it.
+  Image take_image(const View& given, size_t position);
   /// Makes matrices of lines by depth `b`.
   void take_filter(const Factor& filter);
 
