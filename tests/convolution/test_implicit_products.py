@@ -62,7 +62,7 @@ def test_taps_share_a_halo(device, slow, rng, layer, which):
 
 
 def test_a_tile_of_half_a_box(device, slow, rng):
-    Layer((3, 64, 9, 7), 72, (3, 3), padding=1).check(device, slow, rng, "forward", r"boxes_64x")
+    Layer((3, 64, 9, 7), 72, (3, 3), padding=1).check(device, slow, rng, "forward", "boxes_64x")
 
 
 def test_a_halo_takes_dilated_taps_and_strided_rows(device, slow, rng):
@@ -81,7 +81,11 @@ def test_other_layouts_are_copied_and_stay_on_tensor_cores(device, slow, rng, la
 def test_windows_of_one_pixel_are_a_matmul(device, slow, rng, layout, which):
     skip_unless_slow_on_emulator(device, slow)
     plan = "samples" if (layout, which) == ("nchw", "weight_gradient") else "hopper_convolution_matmul"
-    Layer((3, 48, 8, 5), 80, (1, 1), groups=2, layout=layout).check(device, slow, rng, which, plan)
+    Layer((3, 48, 8, 9), 80, (1, 1), groups=2, layout=layout).check(device, slow, rng, which, plan)
+
+
+def test_small_nchw_samples_share_a_box(device, slow, rng):
+    Layer((5, 64, 7, 7), 64, (1, 1), layout="nchw").check(device, slow, rng, "forward", BOXES["forward"])
 
 
 @pytest.mark.parametrize("image", [(5, 72, 12, 14), (3, 200, 7, 7), (2, 16, 300)], ids=str)

@@ -14,6 +14,7 @@ using products::HopperParams;
 using products::HopperPlan;
 using products::TileShape;
 
+/// From the largest down.
 constexpr TileShape kRowShapes[] = {
     {128, 256, kCooperative, 2}, {128, 192, kCooperative, 2}, {128, 128, kPingPong, 1},
     {128, 64, kPingPong, 1},     {128, 64, kCooperative, 1},  {64, 128, kPingPong, 1},
@@ -109,10 +110,21 @@ class Boxes {
     return std::move(product_).offer(step_, target_, "boxes", has_taps_in_batch);
   }
 
+  /// Small tiles are for filling the SMs, or for few columns. The loader cannot place many of them fast enough.
+  std::span<const TileShape> row_shapes() const {
+    constexpr int64_t kMostWaves = 4, kSide = 128;
+    const int64_t columns = step_.body.dims[1] / product_.convolution.geometry.groups;
+    const int64_t tiles = product_.windows.numbered_pixels() / kSide * ceil_div(columns, kSide);
+    if (tiles <= kMostWaves * target_.sm_count) return kRowShapes;
+    return {std::begin(kRowShapes), std::ranges::find_if(kRowShapes, [&](const TileShape& shape) {
+              return shape.rows < kSide || (shape.sum_columns < kSide && columns % kSide == 0);
+            })};
+  }
+
   Offer offer_rows() {
     Form& form = product_.form;
     form.type = format("convolution::BoxRows<{}>", windows().phases() > 1);
-    form.shapes = kRowShapes;
+    form.shapes = row_shapes();
     form.bind_factors = [a = a_, windows = windows(), strides = strides_](Binder& binder, HopperParams& params,
                                                                           const HopperPlan& plan) {
       const int pixels = plan.partition.tile_rows / plan.partition.cluster_columns;
