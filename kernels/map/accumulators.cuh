@@ -35,6 +35,8 @@ struct Accumulator {
     for (int run = 0; run < Points::kRuns; ++run) {
       add_span<Points::kWidth>(values, run * Points::kWidth, points.first[run].inside);
     }
+#pragma unroll
+    for (int i = Points::kWidth * Points::kRuns; i < Points::kCount; ++i) add_span<1>(values, i, points[i].inside);
   }
 
   /// Each point is a whole state, which an earlier kernel left.

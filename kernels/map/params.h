@@ -15,17 +15,35 @@ struct WideDivisor {
 inline constexpr int kBlockThreads = 256;
 inline constexpr int kSectorBits = 256;
 
+/// Of one thread, in a skewed row: see skew.cuh.
+inline constexpr int kEdgePoints = 2;
+
+/// The runs in every skewed row. A whole run's room is left after them, which shifted loads reach into.
+template <class Integer>
+TREADLE_HOST_DEVICE constexpr Integer skewed_runs(Integer extent, Integer width) {
+  return (extent - 2 * width + 1) / width;
+}
+
 struct PointwiseShape {
-  int64_t runs;
+  int64_t runs, rows;
   WideDivisor step;  ///< Between the runs of one thread.
   int remainder;     ///< Points after the last whole run.
 };
 
-inline constexpr int kTransposeTile = 64;
-inline constexpr int kTransposePitch = kTransposeTile + 1;  // Spreads a column over the banks.
+/// Of a tile. The slots have room for the gaps, whatever its sides.
+inline constexpr int kTransposePoints = 4096, kTransposeSlots = 6656;
+
+/// The gaps spread the starts of a warp's runs over the banks, whichever way they go.
+TREADLE_HOST_DEVICE constexpr int transpose_pitch(int side_along) { return (side_along + (side_along - 1) / 32) | 1; }
+TREADLE_HOST_DEVICE constexpr int transpose_slot(uint32_t along, uint32_t across, int pitch) {
+  return static_cast<int>(across * pitch + along + along / 32 + across / 32 * 4);
+}
 
 struct TransposeShape {
+  WideDivisor along, across;  ///< The sides of a tile.
   WideDivisor tiles_along, tiles_across;
+  int step_along;  ///< From one tile to the next.
+  int pitch;
 };
 
 /// Which axes come last in a box, so that a run lies along one of them.

@@ -3,14 +3,14 @@
 // only come into L2.
 #pragma once
 
-#include "map/team.cuh"
+#include "map/row_seat.cuh"
 
 namespace treadle::kernels::map {
 
 template <class Config, class Body>
 class RowStage {
  public:
-  using OwnSeat = Seat<Config, Body::kRank>;
+  using OwnSeat = RowSeat<Config, Body>;
   using Points = typename OwnSeat::Points;
   template <int kIndex>
   static constexpr bool kIsStaged = (uint64_t{Config::kStaged} >> kIndex & 1) != 0;
@@ -23,7 +23,7 @@ class RowStage {
 
   /// Takes the place of the oldest row, which must have been read.
   TREADLE_DEVICE void fetch(const typename Points::Place& row) {
-    const RunIo<Body, Points> io(operands_, seat_.points(row, seat_.split * seat_.batch()));
+    const RunIo<Body, Points> io(operands_, seat_.points(row));
     for_each_index<Body::OperandSpecs::kSize>([&](auto index) {
       constexpr int kIndex = decltype(index)::kValue;
       if constexpr (kIsStaged<kIndex>)
@@ -39,11 +39,12 @@ class RowStage {
   TREADLE_DEVICE void wait() const { depth_ == 1 ? ptx::copy_async_wait<0>() : ptx::copy_async_wait<1>(); }
 
   template <int kIndex>
-  TREADLE_DEVICE auto read() const {
+  TREADLE_DEVICE auto read(const RunIo<Body, Points, Config::kBlockSize>& io) const {
     using Run = Pieces<ElementAt<Body, kIndex>, kIsScalar<kIndex> ? 1 : Points::kWidth>;
-    Vec<ElementAt<Body, kIndex>, kElements<kIndex>> values{};
+    Vec<ElementAt<Body, kIndex>, kIsScalar<kIndex> ? 1 : Points::kCount> values{};
+    if constexpr (!kIsScalar<kIndex>) io.template read_edges<kIndex>(values);
 #pragma unroll
-    for (int run = 0; run < ceil_div(values.kCount, Points::kWidth); ++run) {
+    for (int run = 0; run < ceil_div(kElements<kIndex>, Points::kWidth); ++run) {
       Run raw;
 #pragma unroll
       for (int i = 0; i < Run::kCount; ++i) {
@@ -58,7 +59,7 @@ class RowStage {
   template <int kIndex>
   static constexpr bool kIsScalar = kHasAccess<Body, kIndex, Access::kScalar>;
   template <int kIndex>
-  static constexpr int kElements = kIsScalar<kIndex> ? 1 : Points::kCount;
+  static constexpr int kElements = kIsScalar<kIndex> ? 1 : Points::kWidth * Points::kRuns;
 
   /// In one warp's part of one row.
   template <int kEnd>
@@ -83,8 +84,7 @@ class RowStage {
   TREADLE_DEVICE void copy(const RunIo<Body, Points>& io) const {
     using T = ElementAt<Body, kIndex>;
     if constexpr (kIsScalar<kIndex>) {
-      const void* source = byte_of<T>(operands_[kIndex].pointer(), io.points.first[0].offset_in(operands_[kIndex]));
-      ptx::copy_async<sizeof(T)>(address<kIndex>(0, sizeof(T)), source);
+      ptx::copy_async<sizeof(T)>(address<kIndex>(0, sizeof(T)), source_of<kIndex>(io.points.first[0]));
     } else {
       using Run = Pieces<T, Points::kWidth>;
 #pragma unroll
@@ -94,6 +94,9 @@ class RowStage {
         ptx::copy_async<Run::kBytes>(address<kIndex>(piece, Run::kBytes), source + piece % Run::kCount,
                                      io.points.first[run].inside ? Run::kBytes : 0);
       }
+#pragma unroll
+      for (int edge = kElements<kIndex>; edge < Points::kCount; ++edge)
+        ptx::prefetch_l2(source_of<kIndex>(io.points[edge]));
     }
   }
 
@@ -109,8 +112,13 @@ class RowStage {
     for (int run = 0; run < kRuns; run += kShared) {
       const int in_batch = run * seat_.team.members + seat_.team.member * min(kShared, kRuns - run);
       const auto place = seat_.advanced(row, seat_.split * seat_.batch() + in_batch);
-      if (place.inside) ptx::prefetch_l2(byte_of<T>(operand.pointer(), place.offset_in(operand)));
+      if (place.inside) ptx::prefetch_l2(source_of<kIndex>(place));
     }
+  }
+
+  template <int kIndex>
+  TREADLE_DEVICE const uint8_t* source_of(const typename Points::Place& place) const {
+    return byte_of<ElementAt<Body, kIndex>>(operands_[kIndex].pointer(), place.offset_in(operands_[kIndex]));
   }
 
   const Operands<Body>& operands_;

@@ -16,8 +16,8 @@ struct RowParams {
 };
 
 template <class Config, class Body>
-struct RowIo : RunIo<Body, typename Seat<Config, Body::kRank>::Points, Config::kBlockSize> {
-  using OwnSeat = Seat<Config, Body::kRank>;
+struct RowIo : RunIo<Body, typename RowSeat<Config, Body>::Points, Config::kBlockSize> {
+  using OwnSeat = RowSeat<Config, Body>;
   using Points = typename OwnSeat::Points;
   using Base = RunIo<Body, Points, Config::kBlockSize>;
 
@@ -26,7 +26,7 @@ struct RowIo : RunIo<Body, typename Seat<Config, Body::kRank>::Points, Config::k
 
   TREADLE_DEVICE RowIo(const Operands<Body>& operands, const OwnSeat& seat, const typename Points::Place& row,
                        Exchange& exchange)
-      : Base(operands, seat.points(row, seat.split * seat.batch())), seat(seat), exchange(exchange) {}
+      : Base(operands, seat.points(row)), seat(seat), exchange(exchange) {}
 
   template <class Reducer, class Values>
   TREADLE_DEVICE auto row_reduce(const Values& values) {
@@ -77,7 +77,7 @@ struct Rows {
 
   static TREADLE_DEVICE void run(const Params& params) {
     ptx::launch_dependents();
-    const Seat<Config, Body::kRank> seat(params.shape, params.box);
+    const RowSeat<Config, Body> seat(params);
     Exchange exchange(params.shape.buffer_bytes);
     RowIo<Config, Body> io(params.body, seat, seat.kept_place(), exchange);
     ptx::wait_for_prior_grid();
@@ -94,7 +94,7 @@ struct WalkingRows {
   using Params = RowParams<Config, Body, Tail>;
   using Offset = typename Config::Offset;
   using Reducers = typename Config::Reducers;
-  using OwnSeat = Seat<Config, Body::kRank>;
+  using OwnSeat = RowSeat<Config, Body>;
   using Points = typename OwnSeat::Points;
   using Place = typename Points::Place;
   using Stage = RowStage<Config, Body>;
@@ -109,7 +109,7 @@ struct WalkingRows {
     template <int kIndex>
     TREADLE_DEVICE auto read() const {
       if constexpr (Stage::template kIsStaged<kIndex>)
-        return stage.template read<kIndex>();
+        return stage.template read<kIndex>(*this);
       else
         return RowIo<Config, Body>::template read<kIndex>();
     }
@@ -134,16 +134,18 @@ struct WalkingRows {
 
   static TREADLE_DEVICE void run(const Params& params) {
     ptx::launch_dependents();
-    const OwnSeat seat(params.shape, params.box);
+    const OwnSeat seat(params);
     Exchange exchange(params.shape.buffer_bytes);
     if constexpr (Config::kMaySplit) {
       if (params.shape.splits.value > 1) exchange.join_cluster();
     }
     const Offset height = params.stack.height, stride = Offset(params.stack.slices.value) * seat.tile_size();
     Offset stack = seat.tile;
-    const Offset slice = peel(stack, params.stack.slices), top = slice * seat.tile_size();
+    // Rows that are a multiple of `slices` apart have the same skew, so all of a block's sums line up.
+    constexpr bool kInterleaves = Config::kLead >= 0 && Reducers::kSize > 0;
+    const Offset slice = peel(stack, params.stack.slices), top = kInterleaves ? slice : slice * seat.tile_size();
     const auto row_at = [&](Offset level) {
-      level += seat.index_in_tile();
+      level += seat.index_in_tile() * (kInterleaves ? Offset(params.stack.slices.value) : 1);
       return seat.kept_place(stack * height + level, level < height);
     };
 
@@ -166,12 +168,13 @@ struct WalkingRows {
                            seat.team.member};
       if (params.shape.teams > 1) ptx::sync_block();  // These buffers are large, and overlap everything else.
       Exchange last_exchange(params.stack.sums_bytes);
-      for_each_index<Reducers::kSize>(
-          [&](auto index) { last_exchange.combine_in_block(all_teams, sums.template at<decltype(index)::kValue>()); });
+      for_each_index<Reducers::kSize>([&](auto index) {
+        last_exchange.combine_in_block<false>(all_teams, sums.template at<decltype(index)::kValue>());
+      });
       if (seat.team_index != 0) return;
       Place place = row_at(0);
       place.coordinates[Config::kKeptRank - 1] = slice;
-      TailIo<Tail, Points, Reducers> io{{params.tail, seat.points(place, seat.split * seat.batch())}, sums};
+      TailIo<Tail, Points, Reducers> io{{params.tail, seat.points(place)}, sums};
       Tail::run(io);
     }
   }

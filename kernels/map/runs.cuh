@@ -14,6 +14,7 @@ enum class Access {
   kVector,            ///< A run is one aligned vector.
   kRepeatedVector,    ///< The same, and the thread's first run serves its others.
   kRepeatedElements,  ///< The first run serves the others, but is no vector.
+  kShifted,           ///< A run is cut out of the aligned vectors that it lies across: see skew.cuh.
   kTransposed,        ///< It comes through shared memory: see transpose.cuh.
 };
 
@@ -103,6 +104,29 @@ TREADLE_DEVICE T shuffle_words_xor(const T& value, int distance) {
   return map_words(value, [&](uint32_t word) { return ptx::shuffle_xor(word, distance); });
 }
 
+/// N neighbours at any address. It reads up to N elements before them or after them.
+template <class T, int N>
+TREADLE_DEVICE Vec<T, N> load_shifted(const void* address) {
+  using Run = Pieces<T, N>;
+  constexpr int kPieceWords = Run::kBytes / 4, kWords = Run::kCount * kPieceWords;
+  const uint32_t shift = reinterpret_cast<uint64_t>(address) % Run::kBytes;
+  const auto* pieces = reinterpret_cast<const typename Run::Type*>(static_cast<const uint8_t*>(address) - shift);
+  Vec<uint32_t, kWords + kPieceWords> words;
+#pragma unroll
+  for (int i = 0; i <= Run::kCount; ++i) insert(words, i * kPieceWords, ptx::load_global(pieces + i));
+#pragma unroll
+  for (int distance = kPieceWords / 2; distance * 4 >= int{max(sizeof(T), sizeof(uint32_t))}; distance /= 2) {
+#pragma unroll
+    for (int i = 0; i + distance < words.kCount; ++i) {
+      const uint32_t near = words[i], far = words[i + distance];
+      words[i] = (shift & distance * 4) != 0 ? far : near;
+    }
+  }
+  const uint32_t bits = sizeof(T) < 4 ? shift % 4 * 8 : 0;
+  const auto cut = [&](int i) { return uint32_t((uint64_t{words[i + 1]} << 32 | words[i]) >> bits); };
+  return bit_cast<Run>(make_vec<kWords>(cut)).values();
+}
+
 /// A block of the step, if it has one, lies along the last axis in the runs of kBlockSize / kWidth neighbouring lanes.
 template <class Fusion, class Points, int kBlockSize = 0>
 struct RunIo : GeneralIo<Fusion, Points> {
@@ -131,8 +155,16 @@ struct RunIo : GeneralIo<Fusion, Points> {
       Vec<ElementAt<Fusion, kIndex>, kCount> values{};
 #pragma unroll
       for (int run = 0; run < kRuns; ++run) insert(values, run * kWidth, read_run<kIndex>(run));
+      read_edges<kIndex>(values);
       return values;
     }
+  }
+
+  /// The points after the runs: see skew.cuh.
+  template <int kIndex, class Values>
+  TREADLE_DEVICE void read_edges(Values& values) const {
+#pragma unroll
+    for (int i = kWidth * kRuns; i < kCount; ++i) values.set(i, element<kIndex>(points[i]));
   }
 
   template <int kIndex, class Values>
@@ -154,6 +186,8 @@ struct RunIo : GeneralIo<Fusion, Points> {
         }
       }
     }
+#pragma unroll
+    for (int i = kWidth * kRuns; i < kCount; ++i) store_at<kIndex>(operands, points[i], values[i]);
   }
 
   template <class Reducer, class Values>
@@ -187,6 +221,13 @@ struct RunIo : GeneralIo<Fusion, Points> {
       }
     }
     return result;
+  }
+
+  template <class Values>
+  TREADLE_DEVICE auto block_swap(const Values& values) const {
+    constexpr int kHalf = kBlockSize / 2;
+    return make_vec<kCount>(
+        [&](int i) { return kHalf < kWidth ? values[i ^ kHalf] : shuffle_words_xor(values[i], kHalf / kWidth); });
   }
 
   template <int kIndex, class Values, class Offsets, class Mask>
@@ -225,6 +266,8 @@ struct RunIo : GeneralIo<Fusion, Points> {
     const auto& first = points.first[run];
     if constexpr (kIsVector<kIndex>) {
       return load_vector<ElementAt<Fusion, kIndex>, kWidth>(vector_address<kIndex>(run), 0);
+    } else if constexpr (kIs<kIndex, Access::kShifted>) {
+      return load_shifted<ElementAt<Fusion, kIndex>, kWidth>(vector_address<kIndex>(run));
     } else if constexpr (!kIs<kIndex, Access::kUniform>) {
       return make_vec<kWidth>([&](int i) { return element<kIndex>(points[run * kWidth + i]); });
     } else {

@@ -79,8 +79,8 @@ class Exchange {
     publish_barriers<2>();
   }
 
-  /// Afterwards every member has the total of its column.
-  template <class Totals>
+  /// Afterwards every member has the total of its column, or else only the first one need.
+  template <bool kForAll = true, class Totals>
   TREADLE_DEVICE void combine_in_block(const Team& team, Totals& totals) {
     if (team.threads() < kWarpThreads) return combine_lanes(team.columns, team.threads(), totals);
     combine_lanes(team.columns, kWarpThreads, totals);
@@ -96,6 +96,7 @@ class Exchange {
           totals, [&](int at, auto piece) { ptx::store_shared(slots + warp * warp_bytes + at, piece); });
     }
     ptx::sync_block();
+    if (!kForAll && team.member * team.columns >= max<uint32_t>(team.columns, kWarpThreads)) return;
     const int first_warp = (thread - team.member * team.columns) / kWarpThreads;
     const int warps_per_entry = ceil_div(team.columns, kWarpThreads);
     const int entries = team.members * own_lanes / kWarpThreads;
@@ -166,13 +167,13 @@ struct Seat {
   Offset tile;  ///< The blocks that split one reduction have the same.
   Offset split;
 
-  TREADLE_DEVICE Seat(const TeamShape& shape, const Box<kRank>& box) : shape(shape), box(box) {
+  TREADLE_DEVICE Seat(const TeamShape& shape, const Box<kRank>& box, Offset block = ptx::block_index())
+      : shape(shape), box(box), tile(block) {
     Offset thread = ptx::thread_index();
     const uint32_t in_team = peel(thread, shape.team_threads);
     const uint32_t columns = kRunsAreReduced ? 1 : shape.columns;
     team = {uint32_t(shape.members), columns, in_team / columns, in_team & (columns - 1)};
     team_index = thread;
-    tile = ptx::block_index();
     split = Config::kMaySplit ? peel(tile, shape.splits) : 0;
   }
 

@@ -57,6 +57,7 @@ std::string statement(const Term& term, size_t position) {
     case kRowReduce: return define(through_io("row_reduce", reducer_type(term.reducer, term.dtype)));
     case kBlockReduce: return define(through_io("block_reduce", reducer_type(term.reducer, term.dtype)));
     case kBlockHadamard: return define(format("io.block_hadamard({})", arguments));
+    case kBlockSwap: return define(format("io.block_swap({})", arguments));
     case kStore: return through_io("store", term.index);
     case kScatter: return through_io("scatter", term.index);
     case kBlockScatter: return through_io("block_scatter", term.index);

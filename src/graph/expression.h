@@ -84,6 +84,7 @@ struct Term {
     kRowReduce,    ///< `reducer` over the step's row axes, known at every point of the row.
     kBlockReduce,  ///< `reducer` over the step's block, known at every point of the block.
     kBlockHadamard,  ///< The step's block times Sylvester's matrix of ones and minus ones.
+    kBlockSwap,      ///< The value at the same place in the other half of the step's block.
     kStore,          ///< (value) to operand `index`, whose type it has.
     kScatter,        ///< (value, offset, mask) to operand `index`. No two points write one element.
     kBlockScatter,   ///< The same, at the first point of each of the step's blocks only.

@@ -83,6 +83,11 @@ std::optional<View> coordinates_below(Value index, int64_t limit) {
   return rises && span_of(view.dims, view.strides) <= limit ? std::optional(view) : std::nullopt;
 }
 
+Value mix_block(Kind kind, Value value, Block block) {
+  return value.builder->add(
+      {.term = {kind, value.dtype(), {value.id, Term::kNone, Term::kNone}}, .dims = value.dims(), .block = block});
+}
+
 }  // namespace
 
 Dims Value::dims() const { return (*builder)[*this].dims; }
@@ -172,14 +177,9 @@ Value block_reduce(Reducer reducer, Value value, Block block) {
                              .block = block});
 }
 
-Value block_hadamard(Value value, Block block) {
-  value = as_number(value);
-  return value.builder->add({.term = {.kind = Kind::kBlockHadamard,
-                                      .dtype = value.dtype(),
-                                      .arguments = {value.id, Term::kNone, Term::kNone}},
-                             .dims = value.dims(),
-                             .block = block});
-}
+Value block_hadamard(Value value, Block block) { return mix_block(Kind::kBlockHadamard, as_number(value), block); }
+
+Value block_swap(Value value, Block block) { return mix_block(Kind::kBlockSwap, as_number(value), block); }
 
 Value permute(Value value, const AxisList& order) {
   if (std::ranges::is_sorted(order)) return value;

@@ -74,6 +74,7 @@ Value mean(Value value, AxisSet axes);
 Value block_reduce(Reducer reducer, Value value, Block block);
 /// Likewise. The block's size is a power of two.
 Value block_hadamard(Value value, Block block);
+Value block_swap(Value value, Block block);
 
 // These move no data where strides can express them.
 Value permute(Value value, const AxisList& order);

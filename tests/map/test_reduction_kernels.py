@@ -38,6 +38,17 @@ def test_sums(device, rng, shape, axes):
     assert_rounded(y, exact(x).sum(axes, keepdims=True), scale=np.sqrt(x.size / y.size))
 
 
+@pytest.mark.parametrize(
+    "shape, axes",
+    [([16400, 35], (0,)), ([480, 24, 49], (0, 2)), sweep([3, 260000, 13], (1,)), sweep([300, 640, 49], (0, 2))],
+)
+def test_an_odd_fastest_axis_is_read_together_with_the_next(device, rng, shape, axes):
+    x, w = normal(rng, shape, BF16), normal(rng, [1 if axis in axes else extent for axis, extent in enumerate(shape)])
+    g = device.graph()
+    y = g.run(reduce(g, g.mul(g.input(x), g.input(w)), shape, axes), engine="reduc")
+    assert_rounded(y, (exact(x) * w).sum(axes, keepdims=True), scale=4 * np.sqrt(x.size / y.size))
+
+
 def test_points_past_the_end_count_for_nothing(device, rng):
     x = -np.abs(normal(rng, [5, 1003])) - 1
     x[3, -1] = np.nan

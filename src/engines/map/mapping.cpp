@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 namespace treadle::map {
 namespace {
@@ -13,6 +14,33 @@ int64_t distinct_elements(const Operand& operand) {
     if (operand.view.strides[axis] != 0) elements *= operand.view.dims[axis];
   }
   return elements;
+}
+
+bool can_shift(const View& view, int width) {
+  return view.strides.back() == 1 && !is_complex(view.dtype) && bits_of(view.dtype) >= 8 &&
+         vector_bytes(view.dtype, width) >= 4;
+}
+
+/// Whether it has an aligned vector wherever the lead has.
+bool is_in_phase(const View& view, const View& lead, int width) {
+  if (view == lead) return true;
+  for (int axis = 0; axis < rank_of(view.dims); ++axis) {
+    if ((view.strides[axis] - lead.strides[axis]) % width != 0) return false;
+  }
+  return can_shift(view, width) && view.alignment() >= vector_bytes(view.dtype, width) &&
+         lead.alignment() >= vector_bytes(lead.dtype, width);
+}
+
+OperandAccess skewed_access(const Operand& operand, const Lead& lead, int width) {
+  const View& view = operand.view;
+  if (!operand.is_memory() || !can_shift(view, width)) return general_access(operand);
+  // What rows share is in phase if there is just one, but that should need no kernel of its own.
+  const bool is_shared =
+      !operand.is_written() && view != lead.input && !moves_along(operand, all_axes(rank_of(view.dims) - 1));
+  if (is_shared || !is_in_phase(view, lead.view, width))
+    return operand.is_written() ? general_access(operand) : OperandAccess{kShiftedAccess};
+  if (operand.is_written() && distinct_elements(operand) < volume(view.dims)) return general_access(operand);
+  return {kVectorAccess, std::min(view.alignment(), vector_bytes(view.dtype, width))};
 }
 
 }  // namespace
@@ -35,6 +63,13 @@ int vector_bytes(Dtype dtype, int width) { return std::min(width * bits_of(dtype
 bool has_vectors(const View& view, int axis, int width) {
   const int bytes = vector_bytes(view.dtype, width);
   return view.strides[axis] == 1 && bytes > 0 && view.alignment(axis_bit(axis)) >= bytes;
+}
+
+bool has_crossing_vectors(const View& view, int axis, int next, int width) {
+  const int bytes = vector_bytes(view.dtype, width);
+  return view.strides[axis] == 1 && view.strides[next] == view.dims[axis] &&
+         view.dims[axis] * view.dims[next] % width == 0 && bytes > 0 &&
+         view.alignment(axis_bit(axis) | axis_bit(next)) >= bytes;
 }
 
 bool has_flat_vectors(const View& view, int width) {
@@ -62,7 +97,10 @@ int natural_width(const Expression& expression, int limit) {
 int natural_width(const Expression& expression, int limit, Block block) {
   if (!block) return natural_width(expression, limit);
   const int longest = std::min(block.size & -block.size, 16);
-  return std::min(2 * natural_width(expression, longest), longest);
+  const bool only_swaps =
+      expression.count(Term::Kind::kBlockReduce) + expression.count(Term::Kind::kBlockHadamard) == 0 &&
+      expression.count(Term::Kind::kBlockSwap) > 0;
+  return std::min((only_swaps ? 1 : 2) * natural_width(expression, longest), longest);
 }
 
 bool fits_width(const Expression& expression, int width) {
@@ -78,6 +116,22 @@ bool lanes_hold_block(int block_size, int width) {
          block_size <= width * kWarpThreads;
 }
 
+std::optional<Lead> find_lead(const Expression& expression, int width) {
+  std::optional<Lead> lead;
+  bool has_input = false;
+  for (const Operand::Role role : {Operand::Role::kStore, Operand::Role::kLoad}) {
+    for (int index = 0; index < std::ssize(expression.operands); ++index) {
+      const Operand& operand = expression.operands[index];
+      if (operand.role != role || !is_major(operand, expression) || operand.view.strides.back() == 0) continue;
+      if (!lead) lead = {index, operand.view};
+      if (role == Operand::Role::kLoad && !std::exchange(has_input, true)) lead->input = operand.view;
+      if (!can_shift(operand.view, width) || (operand.is_written() && !is_in_phase(operand.view, lead->view, width)))
+        return std::nullopt;
+    }
+  }
+  return width > 1 ? lead : std::nullopt;
+}
+
 OperandAccess Mapping::access(const Operand& operand) const {
   if (!operand.is_strided_memory() && operand.role != Operand::Role::kIndex) return general_access(operand);
   const View& view = operand.view;
@@ -88,6 +142,7 @@ OperandAccess Mapping::access(const Operand& operand) const {
     if (straddles && operand.is_written()) return general_access(operand);
     return {repeats ? kScalarAccess : "map::Access::kUniform"};
   }
+  if (lead) return skewed_access(operand, *lead, width);
   if (operand.is_memory() && (straddles ? has_flat_vectors(view, width) : has_vectors(view, last, width))) {
     if (repeats) return {"map::Access::kRepeatedVector", vector_bytes(view.dtype, width)};
     if (!shares_elements) return {kVectorAccess, vector_bytes(view.dtype, width)};
@@ -100,6 +155,7 @@ StructWriter Mapping::config(int blocks_per_sm) const {
   config.type("Offset", has_long_offsets ? Dtype::kInt64 : Dtype::kInt32)
       .constant("kWidth", width)
       .constant("kRuns", runs)
+      .constant("kLead", lead ? lead->index : -1)
       .constant("kBlocksPerSm", blocks_per_sm);
   return config;
 }

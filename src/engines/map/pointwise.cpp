@@ -38,6 +38,9 @@ Mapping choose_mapping(const Expression& body, Block block) {
   } else if (is_flat && width > 1) {
     mapping.width = width;
     mapping.straddles = rank > 1;
+  } else if (auto lead = find_lead(body, width); lead && !block) {
+    const Mapping skewed{.width = width, .runs = 2, .run_axes = axis_bit(rank - 1), .lead = std::move(lead)};
+    if (skewed.runs_in(body.dims.back()) >= skewed.runs * least_skewed_members(width)) return skewed;
   }
 
   // Runs that lie whole rows apart share what varies along the row alone, such as a bias.
@@ -53,6 +56,7 @@ Mapping choose_mapping(const Expression& body, Block block) {
     return operand.role == Operand::Role::kLoad && moves_along(operand, axis_bit(rank - 1));
   };
   const bool is_small = streams <= 4 && body.terms.size() <= 64 &&
+                        (mapping.width == 1 || body.count(Term::Kind::kGather) < 2) &&
                         (shares_rows || std::ranges::count_if(body.operands, is_loaded_vector) <= 3);
   if (mapping.width == 1) {
     mapping.runs = !is_small ? 2 : streams <= 2 && major_bits(body) <= 16 ? 12 : 8;
@@ -68,18 +72,24 @@ KernelCall streaming_call(const Expression& body, Mapping mapping, int block_siz
   if (!contains(mapping.run_axes, rank_of(body.dims) - 1)) {
     step = round_up(step, std::max<int64_t>(body.dims.back() / (mapping.straddles ? 1 : mapping.width), 1));
   }
-  const int64_t chunk = step * mapping.runs;
-  const int64_t threads = runs / chunk * step + std::min(runs % chunk, step);
+  if (mapping.lead) step = ceil_div(mapping.runs_in(body.dims.back()), mapping.runs);
+  const int64_t chunk = step * mapping.runs, rows = volume(body.dims, all_axes(rank_of(body.dims) - 1));
+  const int64_t threads = mapping.lead ? rows * step : runs / chunk * step + std::min(runs % chunk, step);
   mapping.has_long_offsets = needs_long_offsets(body, runs + 2 * chunk);
 
-  const std::string config =
-      mapping.config(3).constant("kStraddles", mapping.straddles).constant("kBlockSize", block_size).str();
+  // The many factors of a batch norm's gradient would spill otherwise.
+  const bool is_heavy = mapping.runs > 2 && std::ranges::count(body.operands, Operand::Role::kLoad, &Operand::role) > 6;
+  const std::string config = mapping.config(is_heavy ? 2 : 3)
+                                 .constant("kStraddles", mapping.straddles)
+                                 .constant("kBlockSize", block_size)
+                                 .str();
   KernelCall call{
       kernel_source("pointwise", "map/pointwise.cuh", config + fusion_source("Body", body, mapping.chooser()),
                     "map::Pointwise<Config, Body>"),
       early_launch(std::max<int64_t>(ceil_div(threads, kBlockThreads), points > 0), kBlockThreads)};
   Arguments& arguments = call.launch.arguments;
-  arguments.append(kernels::map::PointwiseShape{runs, mapping.divisor(step), static_cast<int>(points % mapping.width)});
+  arguments.append(
+      kernels::map::PointwiseShape{runs, rows, mapping.divisor(step), static_cast<int>(points % mapping.width)});
   mapping.append_box(arguments, body.dims);
   append_operands(arguments, body, mapping.chooser());
   return call;

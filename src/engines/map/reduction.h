@@ -9,7 +9,8 @@ namespace treadle::map {
 void add_reduction(const Expression& body, const Reduction& reduction, const Target& target, Launches& launches);
 
 /// Combines the states that TeamKernel::store_states laid out, and runs a tail over the dims after their first axis.
+/// Of those it reduces `unfinished` too.
 KernelCall finishing_call(const std::vector<View>& states, const std::vector<Reduction::Input>& inputs,
-                          const Expression& tail);
+                          const Expression& tail, AxisSet unfinished = 0);
 
 }  // namespace treadle::map

@@ -40,10 +40,12 @@ Staging choose_staging(const TeamKernel& kernel, RowForm form, const Target& tar
       staging.bytes += bytes;
     }
   }
-  // One row ahead measures faster than two, unless the blocks leave much of the SM empty.
+  // One row ahead measures faster than two, unless much of the SM is empty or idle, or waits for the edges of rows.
   const int resident = form.threads / kernel.threads() * kernel.threads();
-  if (resident * 4 <= form.threads * 3 && kernel.mapping.width > 1 && 2 * staging.bytes * resident <= room)
-    staging.depth = 2;
+  const int64_t busy = resident * kernel.reduced() / (kernel.splits * kernel.members * mapping.runs);
+  const bool is_slack = (kernel.fastest == Fastest::kKept ? resident : busy) * 4 <= int64_t{form.threads} * 3 ||
+                        (mapping.lead && !kernel.inputs.empty());
+  if (is_slack && mapping.width > 1 && 2 * staging.bytes * resident <= room) staging.depth = 2;
   return staging;
 }
 
@@ -60,7 +62,7 @@ int sums_buffer_bytes(const TeamKernel& kernel) {
   int state = 0;
   for (const Reduction::Input& input : kernel.inputs) state = std::max(state, state_bytes(input));
   const int lanes = kernel.threads() / kWarpThreads * std::min(kernel.members, kWarpThreads);
-  return kernel.teams == 1 ? 0 : lanes * kernel.mapping.width * kernel.mapping.runs * state;
+  return kernel.teams == 1 ? 0 : lanes * kernel.mapping.points() * state;
 }
 
 }  // namespace

@@ -119,6 +119,21 @@ void pair_sums(Expression& expression) {
   reorder_terms(expression, ordering.order());
 }
 
+Expression only_yields(const Expression& expression) {
+  Ordering ordering(expression);
+  for (int i = 0; i < std::ssize(expression.terms); ++i) {
+    if (expression.terms[i].kind == kYield) ordering.place(i);
+  }
+  Expression result{expression.dims, {}, expression.terms};
+  reorder_terms(result, ordering.order());
+  for (Term& term : result.terms) {
+    if (term.kind != kRead && term.kind != kGather) continue;
+    result.operands.push_back(expression.operands[term.index]);
+    term.index = static_cast<int>(result.operands.size()) - 1;
+  }
+  return result;
+}
+
 void schedule(Expression& expression, const std::vector<bool>& early) {
   const std::vector<Term>& terms = expression.terms;
   const int count = static_cast<int>(terms.size());

@@ -14,6 +14,9 @@ void expand_deviations(Expression& expression, int64_t row_size);
 /// Takes independent sums two at a time, as one complex sum, which halves the waits for other threads.
 void pair_sums(Expression& expression);
 
+/// What the yields need, and nothing else.
+Expression only_yields(const Expression& expression);
+
 /// Orders the terms so that few values live across a reduction: first the reads of `early` operands, then each result
 /// as soon as its reductions are known, and any other term only when it is needed.
 void schedule(Expression& expression, const std::vector<bool>& early);

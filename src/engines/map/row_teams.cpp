@@ -8,9 +8,12 @@ namespace {
 constexpr int kLargestCluster = 8;  // The portable limit.
 // Half of a thread's registers hold points: 32 of 64 with 1024 threads on an SM, or 64 of 128 with 512.
 constexpr int kLightThreads = 1024, kHeavyThreads = 512, kLightPoints = 32, kHeavyRegisters = 64;
+constexpr int kRoomyThreads = 768, kRoomyPoints = 24;
 constexpr int kFewPoints = 8;
-/// Longer rows do as well on single elements, which saves compiling kernels for them.
-constexpr int kLongestHalfVectorRow = 4096;
+/// What one block holds.
+constexpr int kLongestHalfVectorRow = 8192;
+/// In shorter rows, too much would be edges.
+constexpr int kLeastSkewedRuns = 32;
 
 /// A power of two within a warp, else whole warps.
 int64_t team_size(int64_t threads) {
@@ -23,6 +26,11 @@ class TeamChooser {
       : kernel_(kernel), needs_(needs), registers_(needs.patient), least_members_(least_members), target_(target) {
     for (const Reduction::Input& input : kernel.inputs) registers_ += state_bytes(input) / 4.0;
     heavy_points_ = kHeavyRegisters;
+    // Shifted loads pass through twice the registers.
+    const auto is_shifted = [&](const Operand& operand) {
+      return kernel.mapping.access(operand).name == kShiftedAccess;
+    };
+    if (std::ranges::count_if(kernel.body.operands, is_shifted) > 1) heavy_points_ /= 2;
     while (heavy_points_ > std::max(kFewPoints, kernel.mapping.width) && heavy_points_ * registers_ > kHeavyRegisters)
       heavy_points_ /= 2;
   }
@@ -36,7 +44,7 @@ class TeamChooser {
 
     const std::vector<int> sizes = compiled_sizes();
     const bool is_little = volume(kernel_.body.dims) <= int64_t{form.threads} * kFewPoints * target_.sm_count;
-    if (is_little && fits_with_least_latency(sizes, form.threads)) return form;
+    if (is_little && fits_with_least_latency(sizes, form.threads)) return roomier(form);
 
     // A block that fills an SM does better by walking, but only with vectors.
     const int most_threads = kernel_.mapping.width == 1 ? form.threads : kHeavyThreads;
@@ -48,7 +56,7 @@ class TeamChooser {
         best_merit = merit();
       }
     }
-    if (best_points != 0 && fits_block(best_points, most_threads)) return form;
+    if (best_points != 0 && fits_block(best_points, most_threads)) return roomier(form);
     if (!fits_cluster(heavy_points_)) return std::nullopt;
     return RowForm{kHeavyThreads, true};
   }
@@ -66,12 +74,20 @@ class TeamChooser {
   }
 
  private:
+  /// Threads of kRoomyPoints read their scales early, and that would spill.
+  RowForm roomier(RowForm form) const {
+    if (is_roomy(kernel_.mapping.runs * kernel_.mapping.width)) form.threads = std::min(form.threads, kRoomyThreads);
+    return form;
+  }
+  bool is_roomy(int points) const { return points == kRoomyPoints && kernel_.mapping.width > 1; }
+
   /// The points that a thread may hold. They are few, so that a graph needs few kernels whatever its sizes.
   std::vector<int> compiled_sizes() const {
     const int width = kernel_.mapping.width;
     std::vector<int> sizes{8, 16, 24, kLightPoints};
     if (width == 1) sizes = {12, heavy_points_ > 16 ? 24 : 16, kLightPoints};
     if (width > 1 && width < natural_width(kernel_.body, kFewPoints)) sizes = {16};
+    if (kernel_.mapping.lead) sizes = {16};
     std::erase_if(sizes, [&](int points) { return points > heavy_points_ || points % width != 0; });
     return sizes.empty() ? std::vector{heavy_points_} : sizes;
   }
@@ -96,6 +112,7 @@ class TeamChooser {
     kernel_.mapping.runs = points / kernel_.mapping.width;
     const int64_t members = ceil_div(kernel_.reduced(), kernel_.mapping.runs * splits);
     const int64_t threads = team_size(std::max<int64_t>(members, least_members_) * kernel_.columns);
+    if (is_roomy(points)) most_threads = std::min(most_threads, kRoomyThreads / 2);
     if (!kernel_.allows_runs(kernel_.mapping.runs) || threads > most_threads) return false;
     kernel_.members = static_cast<int>(threads / kernel_.columns);
     kernel_.splits = splits;
@@ -108,7 +125,7 @@ class TeamChooser {
     for (const int points : sizes) {
       if (!fits_block(points, most_threads) || !can_read_eagerly(kernel_.mapping, needs_)) continue;
       chosen = points;
-      if (kernel_.members <= kBlockThreads) break;
+      if (kernel_.members <= kBlockThreads || (points > kFewPoints && kernel_.members <= kHeavyThreads)) break;
     }
     return chosen != 0 && fits_block(chosen, most_threads);
   }
@@ -133,18 +150,28 @@ class TeamChooser {
 bool can_read_eagerly(const Mapping& mapping, RegisterNeeds needs) {
   constexpr int kSpareRegisters = 48;
   const int points = mapping.width * mapping.runs;
-  return points <= kFewPoints || (mapping.width > 1 && points * needs.eager <= kSpareRegisters);
+  return points <= kFewPoints || (mapping.width > 1 && !mapping.lead && points * needs.eager <= kSpareRegisters);
 }
 
-int choose_row_width(const TeamKernel& kernel, Block block) {
-  const int width = natural_width(kernel.body, kFewPoints, block);
-  if (fits_width(kernel.body, width)) return width;
-  const bool is_short = volume(kernel.body.dims, kernel.reduced_axes()) <= kLongestHalfVectorRow;
-  return width >= kFewPoints && is_short && fits_width(kernel.body, width / 2) ? width / 2 : 1;
+void choose_row_width(TeamKernel& kernel, Block block, bool may_skew) {
+  const Expression& body = kernel.body;
+  Mapping& mapping = kernel.mapping;
+  const int width = mapping.width = natural_width(body, kFewPoints, block);
+  if (fits_width(body, width)) return;
+  const int64_t row_size = volume(body.dims, kernel.reduced_axes());
+  const bool has_halves = width >= kFewPoints && fits_width(body, width / 2);
+  const bool is_one_line = kernel.fastest == Fastest::kReduced && row_size == body.dims.back();
+  if (is_one_line && (!has_halves || row_size > kLongestHalfVectorRow) &&
+      row_size >= int64_t{kLeastSkewedRuns} * width && !block && body.count(Term::Kind::kBlockScatter) == 0 &&
+      may_skew) {
+    mapping.lead = find_lead(body, width);
+  }
+  if (!mapping.lead) mapping.width = has_halves ? width / 2 : 1;
 }
 
 std::optional<RowForm> choose_row_teams(TeamKernel& kernel, RegisterNeeds needs, int least_members,
                                         const Target& target) {
+  if (kernel.mapping.lead) least_members = least_skewed_members(kernel.mapping.width);
   TeamChooser chooser(kernel, needs, least_members, target);
   const auto form = kernel.fastest == Fastest::kReduced ? chooser.along_rows() : chooser.across_rows();
   if (kernel.splits == 1) kernel.teams = std::max(kBlockThreads / 2 / (kernel.members * kernel.columns), 1);

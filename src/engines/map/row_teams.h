@@ -21,8 +21,8 @@ struct RowForm {
 /// Whether a thread that does not walk has room to read everything first.
 bool can_read_eagerly(const Mapping& mapping, RegisterNeeds needs);
 
-/// The width of the runs along or across the rows.
-int choose_row_width(const TeamKernel& kernel, Block block);
+/// Sets the width of the runs along or across the rows, and skews them if they need that.
+void choose_row_width(TeamKernel& kernel, Block block, bool may_skew);
 
 /// Sets the kernel's runs, members, columns, teams and splits. A team has `least_members` or a multiple. Nothing if a
 /// row is too long to hold.

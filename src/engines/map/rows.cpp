@@ -2,6 +2,7 @@
 // kernels/map/rows.cuh.
 #include <algorithm>
 #include <bit>
+#include <numeric>
 #include <utility>
 
 #include "engines/map/reduction.h"
@@ -19,9 +20,7 @@ Step blocks_as_rows(const Step& step) {
   const auto [axis, size] = step.block;
   const Dims extents{step.body.dims[axis] / size, size};
   Step rows{.body = step.body, .row_axes = axis_bit(axis + 1)};
-  rows.body.dims[axis] = size;
-  rows.body.dims.insert(rows.body.dims.begin() + axis, extents.front());
-  for (Operand& operand : rows.body.operands) operand.view = operand.view.split(axis, extents);
+  split_axis(rows.body, axis, extents);
   for (Term& term : rows.body.terms) {
     if (term.kind == Term::Kind::kBlockReduce) term.kind = Term::Kind::kRowReduce;
   }
@@ -47,7 +46,8 @@ class RowPlanner {
     }
     arrange();
 
-    kernel_.mapping.width = kernel_.tail_width = choose_row_width(kernel_, step_.block);
+    choose_row_width(kernel_, step_.block, can_sum_skewed(row_size));
+    kernel_.tail_width = kernel_.mapping.width;
     if (kernel_.mapping.width == 1 && std::popcount(kernel_.reduced_axes()) > 1 &&
         body_.bytes_moved() > target_.l2_bytes) {
       return decline(
@@ -65,8 +65,9 @@ class RowPlanner {
     if (!form) return decline("rows of {} elements are too long to hold in registers", row_size);
     if (!form->walks && can_read_eagerly(kernel_.mapping, needs)) kernel_.body = std::move(eager);
 
+    const size_t first_call = launches_.calls.size();
     add_launches(*form);
-    const Launch& launch = launches_.calls.front().launch;
+    const Launch& launch = launches_.calls[first_call].launch;
     if (launch.shared_bytes > target_.shared_bytes_per_block ||
         launch.arguments.bytes().size() > Arguments::kMaxBytes) {
       return decline("its operands need more shared memory or launch arguments than a kernel has");
@@ -85,6 +86,7 @@ class RowPlanner {
   std::optional<std::string_view> sort_reductions() {
     const std::vector<int> yielded = take_yields(body_);
     const AxisSet row = step_.row_axes & spanned_;
+    const std::optional<Expression> apart = body_for_summing_apart();
     for (const Reduction& reduction : step_.reductions) {
       const AxisSet axes = reduction.axes & spanned_;
       if (std::ranges::count(reduction.inputs, Reducer::kSquaredDeviation, &Reduction::Input::reducer) > 0) {
@@ -92,6 +94,8 @@ class RowPlanner {
       }
       if ((axes & row) == row) {
         reduce_rows(reduction, yielded);
+      } else if ((axes & row) == 0 && apart) {
+        add_reduction(*apart, reduction, target_, launches_);
       } else if ((axes & row) == 0 && (stacked_.empty() || axes == stack_axes_)) {
         stack_axes_ = axes;
         stacked_.push_back(&reduction);
@@ -104,6 +108,16 @@ class RowPlanner {
       }
     }
     return std::nullopt;
+  }
+
+  /// Where L2 holds the inputs, reading them again costs less than walking and the many sums that it leaves. This is
+  /// the body of that reduction, which runs first, in case the rows overwrite their inputs.
+  std::optional<Expression> body_for_summing_apart() const {
+    constexpr int64_t kMostBytesPerSm = 160 << 10;
+    if (step_.reductions.empty() || step_.block || body_.bytes_moved() > kMostBytesPerSm * target_.sm_count)
+      return std::nullopt;
+    Expression body = only_yields(step_.body);
+    return body.count(Term::Kind::kRowReduce) == 0 ? std::optional(std::move(body)) : std::nullopt;
   }
 
   void reduce_rows(const Reduction& reduction, const std::vector<int>& yielded) {
@@ -131,6 +145,12 @@ class RowPlanner {
     kernel_.mapping.run_axes = kernel_.reduced_axes();
   }
 
+  /// Blocks that sum skewed rows come in eights, which large clusters would not fill the GPU with.
+  bool can_sum_skewed(int64_t row_size) const {
+    constexpr int64_t kLongestRow = 32768;
+    return stacked_.empty() || (std::popcount(regrouped_stack_axes_) <= 1 && row_size <= kLongestRow);
+  }
+
   /// Scales and biases come from the caches, so they can wait until they are needed.
   Expression scheduled(bool is_eager) const {
     std::vector<bool> early;
@@ -154,14 +174,22 @@ class RowPlanner {
   void add_launches(RowForm form) {
     const int64_t height = stacked_.empty() ? kernel_.kept() : volume(kernel_.body.dims, regrouped_stack_axes_);
     const int64_t tiles = ceil_div(height, kernel_.teams * kernel_.columns), stacks = kernel_.kept() / height;
-    const int64_t slices =
-        form.walks ? std::clamp<int64_t>(resident_walkers(kernel_, target_) / stacks, 1, tiles) : tiles;
+    const int64_t walkers = form.walks ? resident_walkers(kernel_, target_) : 0;
+    int64_t slices = form.walks ? std::clamp<int64_t>(walkers / stacks, 1, tiles) : tiles;
+    // Stacks that leave a tenth of the GPU empty do better in two waves.
+    if (form.walks && stacks > 1 && slices * stacks * 10 < walkers * 9)
+      slices = std::clamp<int64_t>(2 * walkers / stacks, 1, std::max(tiles / 16, slices));
+    if (const auto& lead = kernel_.mapping.lead; lead && !stacked_.empty()) {  // Each block keeps to one skew.
+      const int64_t period =
+          kernel_.mapping.width / std::gcd(lead->view.strides[kernel_.kept_rank - 1], kernel_.mapping.width);
+      slices = std::min(std::max(slices / period, int64_t{1}) * period, height);
+    }
     std::vector<View> states;
     if (!stacked_.empty())
       states = kernel_.store_states(kernel_.kept_rank - 1, regrouped_stack_axes_, slices, launches_);
     launches_.calls.push_back(row_call(kernel_, form, {stacks, height, slices}, step_.block.size, target_));
 
-    finish_stacks(states, slices);
+    finish_stacks(states);
     for (const auto& [reduction, results] : over_rows_) {
       Reduction rest = *reduction;
       for (int i = 0; i < std::ssize(rest.inputs); ++i) rest.inputs[i].yield = i;
@@ -170,14 +198,10 @@ class RowPlanner {
   }
 
   /// The states were laid out over the regrouped axes, but the tails know the step's own.
-  void finish_stacks(std::vector<View> states, int64_t slices) {
+  void finish_stacks(std::vector<View> states) {
     AxisList order = body_.memory_order(stack_axes_);
     for (const AxisList& group : {outer_order_, row_order_}) order.insert(order.end(), group.begin(), group.end());
-    const Dims dims = reduced(body_.dims, stack_axes_);
-    for (View& state : states) {
-      state.dims = padded_to_rank(dims, rank_of(dims) + 1, slices);
-      state.strides = padded_to_rank(packed_strides(dims, order), rank_of(dims) + 1, volume(dims));
-    }
+    restore_axes(states, reduced(body_.dims, stack_axes_), order);
     auto first = states.begin();
     for (const Reduction* reduction : stacked_) {
       const auto end = first + std::ssize(reduction->inputs);
@@ -202,7 +226,8 @@ class RowPlanner {
 Offer offer(const Step& step, const Target& target) {
   if (!step.anchors.empty()) return {};
   if (step.row_axes != 0) return RowPlanner(step, target).offer(1);
-  if (!step.block || !step.reductions.empty() || step.body.count(Term::Kind::kBlockHadamard) > 0) return {};
+  const int mixings = step.body.count(Term::Kind::kBlockHadamard) + step.body.count(Term::Kind::kBlockSwap);
+  if (!step.block || !step.reductions.empty() || mixings > 0) return {};
   // Where the pointwise engine takes blocks too, its accesses are longer.
   return RowPlanner(blocks_as_rows(step), target).offer(0.9);
 }

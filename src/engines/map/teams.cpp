@@ -15,6 +15,13 @@ int state_bytes(const Reduction::Input& input) {
   return static_cast<int>(bytes_of(input.dtype, state_parts(input.reducer)));
 }
 
+void restore_axes(std::vector<View>& states, const Dims& dims, const AxisList& order) {
+  for (View& state : states) {
+    state.dims = padded_to_rank(dims, rank_of(dims) + 1, state.dims.front());
+    state.strides = padded_to_rank(packed_strides(dims, order), rank_of(dims) + 1, volume(dims));
+  }
+}
+
 AxisSet TeamKernel::reduced_axes() const {
   const int rank = rank_of(body.dims);
   return fastest == Fastest::kKept ? all_axes(rank - kept_rank) : all_axes(rank) & ~all_axes(kept_rank);
@@ -22,7 +29,10 @@ AxisSet TeamKernel::reduced_axes() const {
 
 int64_t TeamKernel::kept() const { return volume(body.dims, ~reduced_axes()) / results(); }
 
-int64_t TeamKernel::reduced() const { return volume(body.dims, reduced_axes()) / (mapping.width / results()); }
+int64_t TeamKernel::reduced() const {
+  const int64_t points = volume(body.dims, reduced_axes());
+  return fastest == Fastest::kKept ? points : mapping.runs_in(points);
+}
 
 int TeamKernel::runs_in_sector() const {
   return std::max(kernels::map::kSectorBits / (mapping.width * major_bits(body)), 1);
@@ -67,7 +77,8 @@ StructWriter TeamKernel::config(int blocks_per_sm, bool may_split) const {
 ChooseAccess TeamKernel::body_access() const { return is_general ? general_access : mapping.chooser(); }
 
 ChooseAccess TeamKernel::tail_access() const {
-  return tail_width > 1 ? Mapping{.width = tail_width, .run_axes = ~AxisSet{0}}.chooser() : general_access;
+  return tail_width > 1 && !mapping.lead ? Mapping{.width = tail_width, .run_axes = ~AxisSet{0}}.chooser()
+                                         : general_access;
 }
 
 std::string TeamKernel::definitions(const StructWriter& config) const {

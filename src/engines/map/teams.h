@@ -13,6 +13,9 @@ Fastest fastest_of(const Expression& expression, AxisSet reduced);
 int state_parts(Reducer reducer);
 int state_bytes(const Reduction::Input& input);
 
+/// Gives the states that a kernel laid out over its regrouped axes the `dims` that those came from, in `order`.
+void restore_axes(std::vector<View>& states, const Dims& dims, const AxisList& order);
+
 struct TeamKernel {
   /// They have the same rank, and both have their axes in the order that `fastest` implies.
   Expression body, tail;

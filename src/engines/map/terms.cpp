@@ -67,6 +67,12 @@ void reorder_terms(Expression& expression, const std::vector<int>& order) {
   expression.terms = std::move(terms);
 }
 
+void split_axis(Expression& expression, int axis, const Dims& extents) {
+  expression.dims[axis] = extents.back();
+  expression.dims.insert(expression.dims.begin() + axis, extents.front());
+  for (Operand& operand : expression.operands) operand.view = operand.view.split(axis, extents);
+}
+
 void hoist_reads(Expression& expression) { move_terms(expression, kRead, true); }
 
 }  // namespace treadle::map

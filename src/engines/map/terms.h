@@ -18,6 +18,9 @@ std::vector<int> take_yields(Expression& expression);
 /// Keeps the terms in `order`, where each must come after its arguments.
 void reorder_terms(Expression& expression, const std::vector<int>& order);
 
+/// Replaces an axis by two.
+void split_axis(Expression& expression, int axis, const Dims& extents);
+
 /// Puts the reads first, so that all loads are in flight before the first store.
 void hoist_reads(Expression& expression);
 
