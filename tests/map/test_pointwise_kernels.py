@@ -34,6 +34,25 @@ def test_broadcasts(device, rng, shape, other):
     assert_rounded(y, exact(x) * exact(w))
 
 
+@pytest.mark.parametrize("dtype", [BF16, sweep(np.float32), sweep(np.int8), sweep(np.float64)])
+@pytest.mark.parametrize("widths", [(401, 195), sweep((1003, 1100))])
+def test_rows_that_start_anywhere_move_in_vectors(device, rng, dtype, widths):
+    pieces = [(normal(rng, [17, width]) * 30).astype(dtype) for width in widths]
+    g = device.graph()
+    y = g.concatenate([g.input(piece, offset=1) for piece in pieces], 1)
+    np.testing.assert_array_equal(g.run(g.output(y, dtype, stride=[sum(widths) + 3, 1])), np.concatenate(pieces, 1))
+
+
+@pytest.mark.parametrize("widths", [(18, 17), sweep((8, 8)), sweep((1, 0, 3)), sweep((5, 16, 3))])
+def test_narrow_pieces_are_joined_in_one_pass(device, rng, widths):
+    pieces = [normal(rng, [3, 50, width], BF16) for width in widths]
+    g = device.graph()
+    y = g.concatenate([g.input(piece) for piece in pieces], 2)
+    expected = np.concatenate(pieces, 2)
+    np.testing.assert_array_equal(g.run(g.output(y, like=expected)), expected)
+    assert "step 2" not in g.explain() or 0 in widths
+
+
 def test_gaps_between_misaligned_rows_stay_untouched(device, rng):
     x = normal(rng, [19, 90], np.float16)[:, :83]
     g = device.graph()
@@ -46,6 +65,19 @@ def test_gaps_between_misaligned_rows_stay_untouched(device, rng):
     [
         ([2, 72, 136], [0, 2, 1], BF16),
         ([3, 67, 5, 13], [0, 2, 3, 1], np.float32),
+        ([2, 35, 248], [0, 2, 1], BF16),  # Vectors that cross from one line to the next.
+        sweep([2, 248, 35], [0, 2, 1], BF16),
+        sweep([2, 3, 3000], [0, 2, 1], BF16),
+        sweep([2, 3000, 3], [0, 2, 1], np.float32),
+        sweep([2, 4000, 2], [0, 2, 1], np.float16),
+        sweep([3, 36, 50], [0, 2, 1], BF16),
+        sweep([3, 100, 126], [0, 2, 1], BF16),
+        sweep([2, 196, 136], [0, 2, 1], BF16),
+        sweep([2, 72, 301], [0, 2, 1], BF16),
+        sweep([2, 67, 129], [0, 2, 1], np.float32),  # Tiles that overlap.
+        sweep([3, 301, 1003], [0, 2, 1], np.float32),
+        sweep([3, 301, 1003], [0, 2, 1], BF16),
+        sweep([2, 136, 196], [0, 2, 1], BF16),
         sweep([130, 70], [1, 0], np.float64),
         sweep([128, 192], [1, 0], np.int8),
         sweep([20, 3, 24], [2, 1, 0], np.float16),

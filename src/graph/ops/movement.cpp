@@ -132,8 +132,50 @@ void infer_concatenate(Inference& op) {
   op.default_layout("Y", layout_order(op.dims("X"), op.tensor("X").strides));
 }
 
+/// Pieces that are stored one at a time cost a read of each sector that they share. Where those would be many, and the
+/// pieces are in memory already, each element of the result picks its own.
+bool is_better_gathered(Lowering& op, int axis) {
+  constexpr size_t kMostPieces = 3;
+  constexpr int64_t kSectorBytes = 32, kLongRowBytes = 8192;
+  const Tensor& y = op.tensor("Y");
+  // A choice between narrower values would round their infinities.
+  if (op.has("in_place_index") || op.list_size("X") > kMostPieces || y.strides[axis] != 1 || bits_of(y.dtype) < 16 ||
+      bytes_of(y.dtype, y.dims[axis]) >= kLongRowBytes || volume(y.dims) <= y.dims[axis]) {
+    return false;
+  }
+  bool shares_sectors = false;
+  for (size_t position = 0; position < op.list_size("X"); ++position) {
+    const Tensor& piece = op.tensor("X", position);
+    if (piece.dtype != y.dtype || piece.strides[axis] != 1 || !op.builder()[op.raw("X", position)].home) return false;
+    shares_sectors |= bytes_of(y.dtype, piece.dims[axis]) % kSectorBytes != 0;
+  }
+  return shares_sectors && op.list_size("X") > 1;
+}
+
+Value gathered_pieces(Lowering& op, int axis) {
+  Builder& builder = op.builder();
+  const Dims& dims = op.dims("Y");
+  const Value place = builder.coordinate(dims, axis);
+  Value joined, is_reached;
+  int64_t start = 0;
+  for (size_t position = 0; position < op.list_size("X"); ++position) {
+    const View view = builder.stored(op.raw("X", position));
+    const int64_t end = start + view.dims[axis];
+    const Value is_before_end = place < builder.integer_parameter(end, place.dtype());
+    const Value inside = position == 0                       ? is_before_end
+                         : position + 1 == op.list_size("X") ? is_reached
+                                                             : is_reached && is_before_end;
+    const Value piece = builder.gather(view, builder.index(dims, view.strides, -start * view.strides[axis]), inside);
+    joined = joined ? select(is_reached, piece, joined) : piece;
+    is_reached = !is_before_end;
+    start = end;
+  }
+  return joined;
+}
+
 void decompose_concatenate(Lowering& op) {
   const int axis = op.axis("axis", "X");
+  if (is_better_gathered(op, axis)) return op.out("Y", gathered_pieces(op, axis));
   std::vector<std::pair<int64_t, Value>> pieces;
   for (int64_t position = 0; position < static_cast<int64_t>(op.list_size("X")); ++position) {
     const Tensor& piece = op.tensor("X", position);
