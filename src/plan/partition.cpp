@@ -55,9 +55,10 @@ std::vector<bool> find_row_work(const Program& program, const std::vector<bool>&
   for (int id = static_cast<int>(count) - 1; id >= 0; --id) {
     const Instruction& instruction = program.instructions[id];
     if (!is_live[id]) continue;
-    if (instruction.term.kind == Kind::kRowReduce && is_broadcast_later[id]) row_nodes.insert(instruction.node);
-    is_row_work[id] = instruction.is_pointwise() ? !has_other_use[id]
-                                                 : instruction.term.kind == Kind::kRowReduce && is_broadcast_later[id];
+    const Kind kind = instruction.term.kind;
+    const bool needs_rows = (kind == Kind::kRowReduce && is_broadcast_later[id]) || kind == Kind::kBlockSwap;
+    if (needs_rows) row_nodes.insert(instruction.node);
+    is_row_work[id] = instruction.is_pointwise() ? !has_other_use[id] : needs_rows;
     for_each_argument(instruction, [&](int argument) {
       if (!is_row_work[id]) has_other_use[argument] = true;
       if (instruction.is_pointwise() &&
@@ -75,6 +76,29 @@ std::vector<bool> find_row_work(const Program& program, const std::vector<bool>&
   return is_row_work;
 }
 
+/// The stores of the tables that rotations compute from the graph's inputs alone. They go first, or they would come
+/// between a rotation and the work that it should join.
+std::vector<bool> find_tables(const Program& program) {
+  std::unordered_set<int> rotations;
+  std::vector<bool> is_written(program.buffers.size()), is_table;
+  for (const Instruction& instruction : program.instructions) {
+    if (instruction.term.kind == Kind::kBlockSwap) rotations.insert(instruction.node);
+    if (instruction.writes()) is_written[instruction.operand->view.buffer] = true;
+    if (!instruction.anchor) continue;
+    for (const BufferId buffer : instruction.anchor->writes()) is_written[buffer] = true;
+  }
+  const auto is_given = [&](int id) {
+    const auto& operand = program.instructions[id].operand;
+    return !operand || !is_written[operand->view.buffer];
+  };
+  for (const Instruction& instruction : program.instructions) {
+    const bool is_store = instruction.term.kind == Kind::kStore && rotations.contains(instruction.node);
+    const Instruction& value = is_store ? program.instructions[instruction.term.arguments[0]] : instruction;
+    is_table.push_back(is_store && value.is_cheap() && std::ranges::all_of(value.recipe, is_given));
+  }
+  return is_table;
+}
+
 class Partitioner {
  public:
   Partitioner(const Program& program, const std::vector<Fusion>& limits)
@@ -90,8 +114,11 @@ class Partitioner {
   }
 
   Partition run() && {
-    for (int id = 0; id < std::ssize(is_live_); ++id) {
-      if (is_live_[id] && !is_recomputed(id)) place(id);
+    const std::vector<bool> is_table = find_tables(program_);
+    for (const bool takes_tables : {true, false}) {
+      for (int id = 0; id < std::ssize(is_live_); ++id) {
+        if (is_live_[id] && is_table[id] == takes_tables && !is_recomputed(id)) place(id);
+      }
     }
     return std::move(result_);
   }
@@ -193,10 +220,23 @@ class Partitioner {
           if (at(value).dims == working_dims(id)) sharer = std::max(sharer, last_user_[value]);
         }
       }
-      steps = {latest, sharer};
+      steps = {latest, sharer, sibling_step(id)};
     }
     std::erase_if(steps, [&](int step) { return step < std::max(latest, needs.earliest); });
     return steps;
+  }
+
+  /// The last step, if it is the same node's and the same kind of work: the pieces of a concatenation, or the sums for
+  /// a scale and a bias. Joining it saves a launch.
+  int sibling_step(int id) const {
+    const Instruction& instruction = at(id);
+    const bool is_store = instruction.term.kind == Kind::kStore && !is_overwritten_[instruction.operand->view.buffer];
+    if (states_.empty() || (!is_store && instruction.term.kind != Kind::kRowReduce)) return kNoStep;
+    const Partition::Group& group = result_.groups.back();
+    const Instruction& first = at(group.members.front());
+    const bool is_alike = first.node == instruction.node && first.term.kind == instruction.term.kind &&
+                          first.axes == instruction.axes && group.row_axes == 0 && !group.block;
+    return is_alike ? static_cast<int>(states_.size()) - 1 : kNoStep;
   }
 
   /// If the instruction can join the step, the reduced axes of the values that it takes from it.

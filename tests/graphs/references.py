@@ -226,6 +226,16 @@ def rope(x, angles, scale, backward=False):
     return scale * np.einsum("sji,bhsj->bhsi" if backward else "sij,bhsj->bhsi", matrix, x)
 
 
+def rotary(x, cos, sin, backward=False):
+    """As a matrix for each row."""
+    rotated = np.arange(cos.shape[-1])
+    half = rotated.size // 2
+    matrix = np.tile(np.eye(x.shape[-1]), (*cos.shape[:-1], 1, 1))
+    matrix[..., rotated, rotated] = cos
+    matrix[..., rotated, np.roll(rotated, half)] = np.where(rotated < half, -sin, sin)
+    return np.einsum("...ji,...j->...i" if backward else "...ij,...j->...i", matrix, x)
+
+
 def stretched(scales, block, shape):
     return scales[np.ix_(*(np.arange(n) // size for n, size in zip(shape, block, strict=True)))]
 

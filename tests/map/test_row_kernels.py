@@ -47,7 +47,8 @@ def check_backward(g, operation, dy, x, scale, axes, engine):
     [
         (37, 24),  # Several rows in a warp.
         (3, 776),  # Several warps on a row.
-        (5, 333),  # No vectors.
+        (5, 33),  # No vectors.
+        (9, 333),  # Vectors that start anywhere.
         (9, 4088),
         (7, 40008),  # A cluster, which walks down the rows.
         sweep(1, 64),
@@ -67,12 +68,16 @@ def test_layer_norm(device, rng, rows, width):
 @pytest.mark.parametrize(
     "rows, width",
     [
-        (300, 24),
-        (23, 776),
-        sweep(41, 333),
-        sweep(19, 1025),
-        (13, 5120),  # Two rows are fetched ahead.
-        sweep(7, 9000),
+        (30, 24),  # So little that the sums across rows read it again.
+        sweep(23, 776),
+        (4700, 24),
+        (145, 776),
+        (345, 333),  # Each block keeps to rows that start alike.
+        sweep(5, 30001),
+        sweep(3400, 33),
+        sweep(110, 1025),
+        (23, 5120),  # Two rows are fetched ahead.
+        sweep(13, 9000),
         *[sweep(2_400_000 // width + 1, width) for width in (128, 768, 1025, 4096, 12288, 40001)],
     ],
 )
@@ -83,7 +88,7 @@ def test_layer_norm_backward(device, rng, rows, width):
 
 
 def test_adaptive_layer_norm_backward_sums_each_batch_alone(device, rng):
-    dy, x, scale = normal(rng, [3, 50, 96]), normal(rng, [3, 50, 96]), normal(rng, [3, 1, 96])
+    dy, x, scale = normal(rng, [3, 200, 96]), normal(rng, [3, 200, 96]), normal(rng, [3, 1, 96])
     g = device.graph()
     check_backward(g, g.adalayernorm_backward, dy, x, scale, (2,), "rows")
 
@@ -211,6 +216,34 @@ def test_a_norm_and_its_hadamard_transform_are_one_kernel(device, rng, size):
     expected = references.hadamard(standardized(x, (1,), centered=False)[0] * exact(scale), size) / 4
     assert_rounded(y, expected, size)
     assert not device.is_gpu or g.explain().count("\nstep ") == 1
+
+
+@pytest.mark.parametrize("rotated, backward", [(32, False), sweep(128, True), sweep(16, True), sweep(128, False)])
+@pytest.mark.parametrize("op", ["rope", sweep("rotary")])
+def test_a_norm_and_its_rotation_are_one_kernel(device, rng, op, rotated, backward):
+    x, scale = normal(rng, [2, 3, 9, 128], BF16, order=[0, 2, 1, 3]), normal(rng, [1, 1, 1, 128], BF16)
+    angles, tables = normal(rng, [9, 1, 1, rotated]), [normal(rng, [2, 1, 9, rotated], BF16) for _ in range(2)]
+    g = device.graph()
+    normed, _ = g.rmsnorm(INFERENCE, g.input(x), g.input(scale), epsilon=g.scalar(EPSILON, rank=4))
+    exact_normed = standardized(x, (3,), centered=False)[0] * exact(scale)
+    if op == "rope":
+        y = (g.rope_backward if backward else g.rope)(normed, g.input(angles), output_scale=0.5, rope_dim=rotated)
+        expected = references.rope(exact_normed, exact(angles), 0.5, backward)
+    else:
+        y = g.rotary(normed, *map(g.input, tables), backward=backward)
+        expected = references.rotary(exact_normed, *exact(*tables), backward)
+    assert_rounded(g.run(g.output(y, like=x), engine="rows"), expected, 16)
+    assert not device.is_gpu or g.explain().count("map over [2, 3, 9") == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("order, offset", [([0, 1, 2], 0), ([2, 0, 1], 0), ([0, 1, 2], 1)])
+def test_a_rotation_takes_any_layout(device, rng, order, offset):
+    x, tables = normal(rng, [5, 3, 64], BF16), [normal(rng, [5, 1, 32]) for _ in range(2)]
+    g = device.graph()
+    y = g.rotary(g.input(x, offset=offset), *map(g.input, tables))
+    expected = references.rotary(exact(x), *exact(*tables))
+    assert_rounded(g.run(g.output(y, like=normal(rng, x.shape, BF16, order))), expected, 16)
 
 
 @pytest.mark.parametrize("scale_dtype", [np.float32, sweep(E8M0), sweep(E4M3)])

@@ -17,6 +17,7 @@
 #include "treadle/ops/positions.hpp"
 #include "treadle/ops/reduction.hpp"
 #include "treadle/ops/resample.hpp"
+#include "treadle/ops/rotary.hpp"
 #include "treadle/ops/sparse.hpp"
 #include "treadle/ops/stack_pointers.hpp"
 
@@ -47,6 +48,7 @@ using Operations = AllOf<
     PositionsOperations<Self>,
     ReductionOperations<Self>,
     ResampleOperations<Self>,
+    RotaryOperations<Self>,
     SparseOperations<Self>,
     StackPointersOperations<Self>,
     NoOperations>;

@@ -5,30 +5,6 @@
 
 namespace treadle::graph {
 
-class RoPE_attributes : public Attributes<RoPE_attributes> {
- public:
-  RoPE_attributes& set_output_scale(double output_scale) {
-    node_.set_real("output_scale", output_scale);
-    return *this;
-  }
-  RoPE_attributes& set_rope_dim(int64_t rope_dim) {
-    node_.set_integer("rope_dim", rope_dim);
-    return *this;
-  }
-};
-
-class RoPE_backward_attributes : public Attributes<RoPE_backward_attributes> {
- public:
-  RoPE_backward_attributes& set_output_scale(double output_scale) {
-    node_.set_real("output_scale", output_scale);
-    return *this;
-  }
-  RoPE_backward_attributes& set_rope_dim(int64_t rope_dim) {
-    node_.set_integer("rope_dim", rope_dim);
-    return *this;
-  }
-};
-
 class DiagonalBandMask_attributes : public Attributes<DiagonalBandMask_attributes> {
  public:
   DiagonalBandMask_attributes& set_comparison_mode(PointwiseMode_t comparison_mode) {
@@ -64,21 +40,6 @@ class Rng_attributes : public Attributes<Rng_attributes> {
 template <class Self>
 class PositionsOperations {
  public:
-  /// Rotates the last rope_dim channels of INPUT (B, H, S, D), first half against second, by the angles FREQS (S, 1, 1,
-  /// rope_dim). output_scale multiplies every channel. A rope_dim of 0 means that of FREQS. Returns OUTPUT.
-  TensorPtr rope(const TensorPtr& input, const TensorPtr& freqs, RoPE_attributes attributes) {
-    attributes.record().set_input("INPUT", input);
-    attributes.record().set_input("FREQS", freqs);
-    return static_cast<Self*>(this)->add_node("rope", attributes.record(), {{"OUTPUT", 0}})[0];
-  }
-
-  /// The gradient of rope's input. Returns DX.
-  TensorPtr rope_backward(const TensorPtr& dy, const TensorPtr& freqs, RoPE_backward_attributes attributes) {
-    attributes.record().set_input("DY", dy);
-    attributes.record().set_input("FREQS", freqs);
-    return static_cast<Self*>(this)->add_node("rope_backward", attributes.record(), {{"DX", 0}})[0];
-  }
-
   /// Keeps X inside a band of its last two axes and puts B outside. With d = row + SEQ_LEN_KV - SEQ_LEN_Q, it keeps
   /// column + LeftBound > d if there is a left bound, and else d + ShiftRightBound > column. CMP_GE includes the edge.
   /// Returns Y.

@@ -17,6 +17,7 @@ from treadle._operations import pointwise as _pointwise
 from treadle._operations import positions as _positions
 from treadle._operations import reduction as _reduction
 from treadle._operations import resample as _resample
+from treadle._operations import rotary as _rotary
 from treadle._operations import sparse as _sparse
 from treadle._operations import stack_pointers as _stack_pointers
 
@@ -126,13 +127,14 @@ class Operations(GraphBase):
     swish_backward = _pointwise.swish_backward
     gen_index = _pointwise.gen_index
     binary_select = _pointwise.binary_select
-    rope = _positions.rope
-    rope_backward = _positions.rope_backward
     diagonal_band_mask = _positions.diagonal_band_mask
     rng = _positions.rng
     reduction = _reduction.reduction
     softmax = _reduction.softmax
     resample = _resample.resample
+    rope = _rotary.rope
+    rope_backward = _rotary.rope_backward
+    rotary = _rotary.rotary
     top_k = _sparse.top_k
     sparse_attention = _sparse.sparse_attention
     sparse_attention_backward = _sparse.sparse_attention_backward

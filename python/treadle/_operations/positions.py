@@ -8,49 +8,6 @@ from treadle import _compiled_module as core
 from treadle._compiled_module import tensor
 
 
-def rope(
-    self: core.GraphBase,
-    input: tensor,
-    freqs: tensor,
-    output_scale: float = 1.0,
-    rope_dim: int = 0,
-    compute_data_type: core.data_type = core.data_type.NOT_SET,
-    name: str = "",
-) -> tensor:
-    """Rotates the last rope_dim channels of INPUT (B, H, S, D), first half against second, by the angles FREQS (S, 1,
-    1, rope_dim). output_scale multiplies every channel. A rope_dim of 0 means that of FREQS.
-
-    Returns OUTPUT.
-    """
-    node = core.Node("rope", name, compute_data_type)
-    node.tensor("INPUT", input)
-    node.tensor("FREQS", freqs)
-    node.real("output_scale", output_scale)
-    node.integer("rope_dim", rope_dim)
-    return self._add_node(node, [("OUTPUT", 0)])[0]
-
-
-def rope_backward(
-    self: core.GraphBase,
-    dY: tensor,
-    freqs: tensor,
-    output_scale: float = 1.0,
-    rope_dim: int = 0,
-    compute_data_type: core.data_type = core.data_type.NOT_SET,
-    name: str = "",
-) -> tensor:
-    """The gradient of rope's input.
-
-    Returns DX.
-    """
-    node = core.Node("rope_backward", name, compute_data_type)
-    node.tensor("DY", dY)
-    node.tensor("FREQS", freqs)
-    node.real("output_scale", output_scale)
-    node.integer("rope_dim", rope_dim)
-    return self._add_node(node, [("DX", 0)])[0]
-
-
 def diagonal_band_mask(
     self: core.GraphBase,
     input: tensor,

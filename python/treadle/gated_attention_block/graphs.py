@@ -57,7 +57,7 @@ class Block:
         ]
         shared = 1 if cos.get_dim()[0] == 1 else self.batch
         table = [shared, self.tokens, geometry.rope_dim], [shared, self.tokens, 1, geometry.rope_dim]
-        self.cos, self.sin = (self._pieces(self._input(*each, *table)) for each in (("cos", cos), ("sin", sin)))
+        self.cos, self.sin = (self._input(*each, *table) for each in (("cos", cos), ("sin", sin)))
 
     def forward(self, seq_lens: tensor | None) -> list[tensor]:
         """The result, and what the backward pass needs: the projection, the attention's result and its statistics."""
@@ -89,7 +89,7 @@ class Block:
         *d_rotated, d_v = (g.transpose(each.set_data_type(self.dtype), SWAP) for each in found)
         d_inputs, d_norms = [], []
         for d_x, x, norm, (_, inverse) in zip(d_rotated, (q, k), self.norms, prepared, strict=True):
-            d_x, d_norm = self._rotated(self._pieces(d_x), is_inverse=True), None
+            d_x, d_norm = g.rotary(d_x, self.cos, self.sin, backward=True), None
             if norm is not None and inverse is not None:
                 d_x, d_norm, _ = g.rmsnorm_backward(d_x, x, norm, inverse, has_dbias=False)
             d_inputs.append(d_x)
@@ -117,28 +117,11 @@ class Block:
         }
 
     def _prepare(self, x: tensor, norm: tensor | None) -> tuple[tensor, tensor | None]:
-        """Q or K, normalised and rotated, and its inverse RMS. Scaling each piece saves storing the whole."""
-        g, pieces, inverse = self.g, self._pieces(x), None
+        """Q or K, normalised and rotated, and its inverse RMS."""
+        inverse = None
         if norm is not None:
-            _, inverse = g.rmsnorm(treadle.norm_forward_phase.TRAINING, x, norm, epsilon=self.geometry.qk_norm_eps)
-            pieces = [g.mul(g.mul(piece, inverse), w) for piece, w in zip(pieces, self._pieces(norm), strict=True)]
-        return self._rotated(pieces, is_inverse=False), inverse
-
-    def _pieces(self, x: tensor) -> list[tensor]:
-        """The two halves of the channels that rotate, and the rest, which may be empty."""
-        half = self.geometry.rope_dim // 2
-        bounds = (slice(half), slice(half, 2 * half), slice(2 * half, None))
-        return [self.g.slice(x, [slice(None)] * 3 + [each]) for each in bounds]
-
-    def _rotated(self, pieces: Sequence[tensor], is_inverse: bool) -> tensor:
-        g, (low, high, rest) = self.g, pieces
-        if is_inverse:
-            crossed = g.mul(high, self.sin[1]), g.neg(g.mul(low, self.sin[0]))
-        else:
-            crossed = g.neg(g.mul(high, self.sin[0])), g.mul(low, self.sin[1])
-        return self._joined(
-            [g.add(g.mul(low, self.cos[0]), crossed[0]), g.add(g.mul(high, self.cos[1]), crossed[1]), rest], 3
-        )
+            x, inverse = self.g.rmsnorm(treadle.norm_forward_phase.TRAINING, x, norm, epsilon=self.geometry.qk_norm_eps)
+        return self.g.rotary(x, self.cos, self.sin).set_data_type(self.dtype), inverse
 
     def _split(self, projection: tensor) -> list[tensor]:
         """Q, the gate, K and V."""

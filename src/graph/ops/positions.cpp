@@ -1,4 +1,4 @@
-// Ops that depend on an element's position: rotary embeddings, band masks and random numbers.
+// Ops that depend on an element's position: band masks and random numbers.
 #include <numbers>
 
 #include "graph/inference.h"
@@ -6,52 +6,6 @@
 
 namespace treadle {
 namespace {
-
-// ---- Rotary position embedding ----
-
-constexpr int kSequenceAxis = 2, kChannelAxis = 3;
-
-int64_t rotated_channels(const NodeReader& op) {
-  const int64_t given = op.get_or<int64_t>("rope_dim", 0);
-  return given != 0 ? given : op.dims("FREQS").back();
-}
-
-void infer_rope(Inference& op, std::string_view input, std::string_view output) {
-  op.require_rank(input, 4, 4);
-  op.require_rank("FREQS", 4, 4);
-  const Dims &dims = op.dims(input), &angles = op.dims("FREQS");
-  const int64_t rotated = rotated_channels(op);
-  if (rotated < 0 || rotated % 2 != 0 || rotated > dims.back()) {
-    op.fail(kMismatch, "rope_dim is {}, but must be even and no more than the channels of {}", rotated,
-            op.describe(input));
-  }
-  if (angles[0] < dims[kSequenceAxis] || angles[1] != 1 || angles[2] != 1 || angles[3] != rotated) {
-    op.fail(kMismatch, "{} must have dims [{} or more, 1, 1, {}]", op.describe("FREQS"), dims[kSequenceAxis], rotated);
-  }
-  op.shape_like(output, input);
-}
-
-void rotate(Lowering& op, std::string_view input, std::string_view output, bool is_backward) {
-  Builder& builder = op.builder();
-  const Dims& dims = op.dims(input);
-  const int64_t half = rotated_channels(op) / 2, kept = dims.back() - 2 * half;
-  const Value angles = permute(slice(op.in("FREQS"), 0, 0, dims[kSequenceAxis]), {1, 2, 0, 3});
-  const Value scale = op.number(op.get_or("output_scale", 1.0));
-  // Tabulated, or every head would compute them again.
-  const auto table = [&](Value values) {
-    const Value stored = builder.load(builder.stored(values * scale));
-    return std::array{slice(stored, kChannelAxis, 0, half), slice(stored, kChannelAxis, half, half)};
-  };
-  const auto cosine = table(cos(angles)), sine = table(sin(angles));
-  const auto channels = [&](int64_t first, int64_t count) {
-    return cast(slice(op.raw(input), kChannelAxis, first, count), op.compute_dtype());
-  };
-  const Value low = channels(kept, half), high = channels(kept + half, half);
-  op.out_in_pieces(output, kChannelAxis,
-                   {{kept, channels(0, kept) * scale},
-                    {half, is_backward ? low * cosine[0] + high * sine[1] : low * cosine[0] - high * sine[0]},
-                    {half, is_backward ? high * cosine[1] - low * sine[0] : high * cosine[1] + low * sine[1]}});
-}
 
 // ---- Band mask ----
 
@@ -117,41 +71,7 @@ void decompose_rng(Lowering& op) {
   }
 }
 
-const std::vector<AttributeDef> kRopeAttributes{attribute<double>("output_scale"), attribute<int64_t>("rope_dim")};
-const std::vector<std::string_view> kRopeSetters{"set_output_scale(output_scale)", "set_rope_dim(rope_dim)"};
-
 }  // namespace
-
-extern const OpDef kRope{
-    .name = "rope",
-    .summary =
-        "Rotates the last rope_dim channels of INPUT (B, H, S, D), first half against second, by the angles FREQS (S, "
-        "1, 1, rope_dim). "
-        "output_scale multiplies every channel. A rope_dim of 0 means that of FREQS.",
-    .inputs = {"INPUT", "FREQS"},
-    .attributes = kRopeAttributes,
-    .outputs = {"OUTPUT"},
-    .spellings = {{"rope(input, freqs, output_scale=1.0, rope_dim=0, ...)"},
-                  "RoPE_attributes",
-                  {"rope(INPUT, FREQS)"},
-                  kRopeSetters},
-    .infer = [](Inference& op) { infer_rope(op, "INPUT", "OUTPUT"); },
-    .decompose = [](Lowering& op) { rotate(op, "INPUT", "OUTPUT", false); },
-};
-
-extern const OpDef kRopeBackward{
-    .name = "rope_backward",
-    .summary = "The gradient of rope's input.",
-    .inputs = {"DY", "FREQS"},
-    .attributes = kRopeAttributes,
-    .outputs = {"DX"},
-    .spellings = {{"rope_backward(dY, freqs, output_scale=1.0, rope_dim=0, ...)"},
-                  "RoPE_backward_attributes",
-                  {"rope_backward(DY, FREQS)"},
-                  kRopeSetters},
-    .infer = [](Inference& op) { infer_rope(op, "DY", "DX"); },
-    .decompose = [](Lowering& op) { rotate(op, "DY", "DX", true); },
-};
 
 extern const OpDef kDiagonalBandMask{
     .name = "diagonal_band_mask",

@@ -103,6 +103,16 @@ def rope(r, op):
     )
 
 
+@grows("rotary")
+def rotary(r, op):
+    x, backward = r.pick(least=1), r.chance(0.5)
+    rotated = 2 * r.choice([x.shape[-1] // 2, x.shape[-1] // 4])
+    require(0 < rotated <= 128 and x.exact.size * x.shape[-1] < 10**6)
+    shape = [*(n if r.chance(0.6) else 1 for n in x.shape[:-1]), rotated]
+    inputs = [x, r.operand(shape), r.operand(shape)]
+    r.add(op, inputs, lambda *x: ref.rotary(*x, backward), method(r, op, backward=backward), compute=r.compute_type())
+
+
 @grows("diagonal_band_mask")
 def band_mask(r, op):
     x = r.pick(range(2, 6))

@@ -115,6 +115,27 @@ def adam(weight: Any) -> Case:
     return Case(graphs(body), reference, TOLERANCE, bytes=7 * weight.nbytes)
 
 
+def rope(is_normed: bool, x: Any) -> Case:
+    """Of [tokens, heads, channels], perhaps after an RMS norm of each head."""
+    x, angles = x[None].transpose(1, 2), randn(x.shape[0], 1, 1, x.shape[2], dtype=torch.float32)
+    scale = randn(1, 1, 1, x.shape[3], dtype=x.dtype)
+
+    def body(api: Any, graph: Any, bind: Any) -> dict[Any, Any]:
+        source = bind(x)
+        if is_normed:
+            source, _ = graph.rmsnorm(
+                api.norm_forward_phase.INFERENCE, source, bind(scale), epsilon=bind(scalar(EPSILON))
+            )
+        return {graph.rope(source, bind(angles)): torch.empty_like(x)}
+
+    def reference() -> Any:
+        source = F.rms_norm(x.float(), x.shape[3:], scale.float().view(-1), EPSILON) if is_normed else x.float()
+        low, high = source.chunk(2, 3)
+        return source * angles[:, 0, 0].cos() + torch.cat([-high, low], 3) * angles[:, 0, 0].sin()
+
+    return Case(graphs(body), reference, TOLERANCE, bytes=2 * x.nbytes + angles.nbytes)
+
+
 def transpose(x: Any) -> Case:
     """An image changes its layout; anything else has its last two axes swapped."""
     source = x if x.ndim == 4 else x.mT
@@ -140,17 +161,18 @@ def concatenate(x: Any) -> Case:
 def quantize(bits: int, x: Any) -> Case:
     """To MXFP8 or NVFP4, along the last axis."""
     block, scale_type = (32, torch.float8_e8m0fnu) if bits == 8 else (16, torch.float8_e4m3fn)
-    codes = x.new_empty(x.numel() * bits // 8, dtype=torch.uint8)
+    codes = x.new_empty(*x.shape[:-1], x.shape[-1] * bits // 8, dtype=torch.float8_e4m3fn if bits == 8 else torch.uint8)
     scales = x.new_empty(*x.shape[:-1], x.shape[-1] // block, dtype=scale_type)
 
     def body(api: Any, graph: Any, bind: Any) -> dict[Any, Any]:
         y, scale = graph.block_scale_quantize(bind(x), block, x.ndim - 1)
-        y.set_output(True).set_data_type(api.data_type.FP8_E4M3 if bits == 8 else api.data_type.FP4_E2M1)
+        if bits == 4:
+            y.set_output(True).set_data_type(api.data_type.FP4_E2M1)
         return {y: codes, scale: scales}
 
     def dequantized(codes: Any) -> Any:
         table = torch.tensor([*E2M1, *(-value for value in E2M1)], device=DEVICE)
-        values = codes.view(torch.float8_e4m3fn) if bits == 8 else table[torch.stack([codes & 15, codes >> 4], 1).int()]
+        values = codes if bits == 8 else table[torch.stack([codes & 15, codes >> 4], -1).int()]
         return values.float().view(-1, block) * scales.float().view(-1, 1)
 
     moved = x.nbytes + codes.nbytes + scales.nbytes
@@ -161,6 +183,8 @@ MOVES: dict[str, Callable[[Any], Case]] = {
     "bias+relu": bias_relu,
     "swiglu_backward": swiglu_backward,
     "adam": adam,
+    "rope": partial(rope, False),
+    "rms+rope": partial(rope, True),
     "transpose": transpose,
     "concatenate": concatenate,
     "mxfp8": partial(quantize, 8),
@@ -177,6 +201,7 @@ def filling(op: str, *inner: int, **options: Any) -> Sizes:
 def standard_sizes() -> list[Sizes]:
     sizes = [filling("swiglu_backward", 1, 4096), filling("adam", 1, 4096, dtype="fp32")]
     sizes += [filling(op, 1, 4096) for op in ("mxfp8", "nvfp4")]
+    sizes += [filling(op, 32, 128) for op in ("rope", "rms+rope")]
     sizes += [filling("transpose", *inner) for inner in ((8192, 16384), (4099, 8191))]
     sizes += [filling("transpose", 4099, 4097, dtype="fp32")]
     sizes += [filling("concatenate", width, 1) for width in (4096, 1001)]
