@@ -75,8 +75,9 @@ def test_unused_lanes_add_nothing_when_all_scores_are_very_negative(device, rng,
     check_backward(device, problem, data=data)
 
 
-def test_deterministic_gradients_do_not_depend_on_the_batch(device, rng):
-    options = {"heads": 4, "k_heads": 2, "right": 0, "ragged": True, "deterministic": True}
+@pytest.mark.parametrize("left", [None, 40])
+def test_deterministic_gradients_do_not_depend_on_the_batch(device, rng, left):
+    options = {"heads": 4, "k_heads": 1, "left": left, "right": 0, "ragged": True, "deterministic": True}
     together, alone = Problem([9, 520, 700], [9, 520, 700], **options), Problem([520], [520], **options)
     data, part = Data(together, rng), Data(alone, rng)
     part.q, part.k, part.v, part.d_o = (array[1:2, :, :520] for array in (data.q, data.k, data.v, data.d_o))

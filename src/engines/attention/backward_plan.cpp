@@ -192,12 +192,15 @@ class BackwardPlan {
     return work;
   }
 
-  /// The last blocks of keys of a sequence have shorter sweeps and wait for the others, so they must be few.
+  /// The last blocks of keys of a sequence have shorter sweeps and wait for the others, so they must be few. Sweeps
+  /// change the order of dK's sums, which in a deterministic problem must not depend on the longest sequence.
   std::string walk() const {
-    constexpr int kLagSteps = 2, kFewestWindows = 16;
+    constexpr int kLagSteps = 2, kFewestWindows = 16, kNarrowTiles = 4;
     if (lists_) return "ListedQueryWalk";
     const int heads = kLagSteps * tiling_.queries / tiling_.keys;
-    const bool slides = (anchor_.band.left + int64_t{anchor_.band.right}) * kFewestWindows < anchor_.keys.capacity;
+    const int64_t widest =
+        anchor_.is_deterministic ? int64_t{kNarrowTiles} * tiling_.keys : anchor_.keys.capacity / kFewestWindows;
+    const bool slides = anchor_.band.left + int64_t{anchor_.band.right} <= widest;
     const bool sweeps =
         slides && tiling_.passes.front().key_stages > 1 && heads_per_item_ > heads && heads_per_item_ % heads == 0;
     return sweeps ? format("SweepingQueryWalk<{}>", heads) : "QueryWalk";
