@@ -35,12 +35,6 @@ def test_the_last_keys_finish_the_gradient_of_the_queries(device, ragged, band, 
     check_backward(device, Problem(**lengths, **band, size=size), f"{variant}_chained")
 
 
-@pytest.mark.parametrize("band", [{}, {"right": 0, "bottom_right": True}], ids=str)
-def test_many_items_are_prepared_while_the_first_run(device, band):
-    batch = 7 if device.name == "emulated" else 250
-    check_backward(device, Problem(270, 130, batch=batch, heads=4, k_heads=2, sink=True, deterministic=True, **band))
-
-
 @pytest.mark.parametrize("size", [64, pytest.param(128, marks=slow)])
 def test_a_narrow_window_over_grouped_heads(device, size):
     problem = Problem(700, 700, batch=1, heads=4, k_heads=1, size=size, left=40, right=0, deterministic=True)

@@ -14,7 +14,6 @@
 #pragma once
 
 #include "attention/hopper/backward_consumer.cuh"
-#include "attention/hopper/backward_preparation.cuh"
 
 namespace treadle::kernels::attention::hopper {
 
@@ -34,7 +33,6 @@ struct Backward {
     publish_barriers();
     ptx::launch_dependents();
     ptx::wait_for_prior_grid();
-    if constexpr (Config::kForKeys) LatePreparation<Config>::run(p, 1 + kBackwardConsumers);
 
     const int warpgroup = warpgroup_index();
     if (warpgroup == 0) {
@@ -75,7 +73,6 @@ struct Backward {
     while (true) {
       queue.claim(p.order);
       const Tile tile = Walk::prepare(p, next_key_tile<kQueries>(p, queue));
-      if (Config::kForKeys && tile.steps > 0) LatePreparation<Config>::wait(p, tile);
       shared.tiles.send(tile);
       if (tile.batch < 0) return;
       if (tile.steps > 0) load_tile(p, shared, tile);

@@ -131,19 +131,10 @@ inline constexpr int kBackwardSmallBytes = 1024;  ///< For barriers and the mail
 inline constexpr int kPassThreads = 256;
 inline constexpr int kTurnsPerEntry = 8;  ///< One for each consumer warp.
 
-/// See LatePreparation. A sequence here has the heads of one item.
-struct LateWork {
-  int workers;
-  int first_sequence, sequences;
-  int blocks_per_sequence;
-  int* counts;  ///< For each sequence: the warps that have prepared their part of a block.
-};
-
 /// The workspace has an entry for each block of queries in each head.
 struct BackwardLaunch : BackwardProblem {
   ClippedMap q_map, k_map, v_map, d_o_map, d_q_map, d_k_map, d_v_map;
   ItemOrder order;
-  LateWork late;
   int heads_per_item;
   Divisor item_of_head;  ///< The same.
   bool adds_in_order;    ///< Otherwise only the first and the last block of keys keep their turns.

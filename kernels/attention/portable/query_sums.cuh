@@ -57,7 +57,7 @@ struct FinishQueries {
     const BackwardLaunch& p = params.fixed;
     ptx::launch_dependents();
     ptx::wait_for_prior_grid();
-    const QueryBlock place(p, kQueries, ptx::block_index(), p.heads);
+    const QueryBlock place(p, kQueries, ptx::block_index());
     const Visibility visible = visibility_of(p, place.batch);
     const int first = place.block * kQueries;
 

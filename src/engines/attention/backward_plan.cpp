@@ -109,8 +109,6 @@ class BackwardPlan {
     }
     const int64_t entries = query_blocks * given.heads();
     counters_ = allocate_words(2);
-    late_ = late_work();
-    late_counts_ = allocate_words(late_.workers > 0 ? late_.sequences : 0);
     row_terms_ = allocate_words(entries * 2 * tiling_.queries);
     turns_ = allocate_words(entries * hopper::kTurnsPerEntry);
     query_sums_ = allocate_words(entries * tiling_.queries * tiling_.features + kLineWords);
@@ -119,8 +117,8 @@ class BackwardPlan {
   }
 
   Candidate candidate(const Target& target) const {
-    // Tiles with different lists do not reach a block of queries in their order, and then wait for each other.
-    const double cost_of_order = lists_ ? 2 : tiling_.passes.front().has_senders ? 1.02 : family_.cost_of_order;
+    // Turns cost little if senders do the waiting, and the tiles reach a block of queries in their order.
+    const double cost_of_order = tiling_.passes.front().has_senders && !lists_ ? 1.02 : 2;
     const bool is_repeatable = variant_.order == SumOrder::kKeys;
     const double flops = 2 * anchor_.visible_scores() * (3 * tiling_.features + 2 * tiling_.value_features);
     const double query_bytes = bytes_of(anchor_.q, anchor_.queries, anchor_.batches());
@@ -163,7 +161,7 @@ class BackwardPlan {
   hopper::ItemOrder item_order() const {
     constexpr int kTailRounds = 2, kLongestTrain = 4;
     const Items lengths(heads_per_item_, anchor_, tiling_);
-    const double lag_steps = lengths.mean < 8 ? 2.8 : 1.5;  // The dQ of an item's last step is late.
+    const double lag_steps = 1.5 + 5 / lengths.mean;  // The dQ of an item's last step is late.
     const auto section = static_cast<int64_t>(std::ceil(lag_steps * static_cast<double>(blocks_) / lengths.mean));
     const int64_t sequences = anchor_.batches() * item_heads(), key_tiles = items() / sequences;
     const int64_t tail = lengths.are_even ? 0 : std::max(ceil_div(kTailRounds * blocks_, key_tiles), section);
@@ -173,23 +171,6 @@ class BackwardPlan {
             .section = static_cast<int>(ceil_div(body, (body + section / 2) / section)),
             .tail = static_cast<int>(std::min(tail * key_tiles, items())),
             .train = static_cast<int>(std::clamp<int64_t>(ceil_div(tail, section), 1, kLongestTrain))};
-  }
-
-  /// The pass prepares the sequences of the first items. The workers must outrun the other blocks, and the items
-  /// that they miss meanwhile must not add a round.
-  hopper::LateWork late_work() const {
-    constexpr int kShareOfBlocks = 6, kFewestRounds = 6, kFewestSteps = 2;
-    const auto sequences = static_cast<int>(anchor_.batches() * item_heads());
-    const int64_t key_tiles = items() / sequences;
-    const int64_t query_blocks = heads_per_item_ * ceil_div(anchor_.queries.capacity, tiling_.queries);
-    hopper::LateWork work{0, sequences, sequences, static_cast<int>(query_blocks), nullptr};
-    const bool is_worthwhile = family_.is_persistent && anchor_.has_softmax && !anchor_.has_lengths() &&
-                               !first_blocks_ && key_tiles >= kFewestSteps && items() >= kFewestRounds * blocks_;
-    if (!is_worthwhile) return work;
-    work.first_sequence = static_cast<int>(
-        std::min<int64_t>(round_up<int64_t>(ceil_div(blocks_, key_tiles), item_order().section), sequences));
-    work.workers = static_cast<int>(std::max<int64_t>(blocks_ / kShareOfBlocks, 1));
-    return work;
   }
 
   /// The last blocks of keys of a sequence have shorter sweeps and wait for the others, so they must be few. Sweeps
@@ -218,8 +199,6 @@ class BackwardPlan {
     params.heads_per_item = static_cast<int>(heads_per_item_);
     params.item_of_head = kernels::Divisor::of(heads_per_item_);
     params.adds_in_order = variant_.order == SumOrder::kKeys;
-    params.late = late_;
-    if (late_.workers > 0) binder.point(params.late.counts, late_counts_, sizeof(int));
     if (first_blocks_) binder.point(params.first_blocks, *first_blocks_, sizeof(int));
     binder.point(params.row_terms, row_terms_, kVectorBytes);
     binder.point(params.d_q_sums, query_sums_, kVectorBytes);
@@ -236,13 +215,6 @@ class BackwardPlan {
         .type("QueryStore", store_for(anchor_.d_q).policy);
   }
 
-  StructWriter preparation() const {
-    StructWriter config = shapes().type("Q", anchor_.q.view.dtype).constant("kValueFeatures", tiling_.value_features);
-    config.constant("kHasScore", anchor_.score.has_value()).constant("kIsOrdered", is_ordered());
-    config.constant("kHasDStats", anchor_.d_stats.has_value()).constant("kHasSoftmax", anchor_.has_softmax);
-    return config.constant("kHasLists", lists_.has_value());
-  }
-
   Launch pass_launch(Arguments arguments, BlockSize block) const {
     return {.blocks = dense_query_blocks() * anchor_.heads(),
             .threads = block.threads,
@@ -252,10 +224,12 @@ class BackwardPlan {
   }
 
   KernelCall prepare_call(const Arguments& arguments) const {
-    Launch launch = pass_launch(arguments, {hopper::kPassThreads, 0});
-    launch.blocks = int64_t{late_.first_sequence} * late_.blocks_per_sequence;
-    return {source_of("attention_prepare", "hopper/backward_passes.cuh", "PrepareBackward", preparation().str()),
-            std::move(launch)};
+    StructWriter config = shapes().type("Q", anchor_.q.view.dtype).constant("kValueFeatures", tiling_.value_features);
+    config.constant("kHasScore", anchor_.score.has_value()).constant("kIsOrdered", is_ordered());
+    config.constant("kHasDStats", anchor_.d_stats.has_value()).constant("kHasSoftmax", anchor_.has_softmax);
+    config.constant("kHasLists", lists_.has_value());
+    return {source_of("attention_prepare", "hopper/backward_passes.cuh", "PrepareBackward", config.str()),
+            pass_launch(arguments, {hopper::kPassThreads, 0})};
   }
 
   KernelCall finish_call(const Arguments& arguments) const {
@@ -272,7 +246,8 @@ class BackwardPlan {
     fill(binder, params, pass.for_keys ? 0 : 1);
     family_.bind_loads(binder, params, anchor_, tiling_);
 
-    StructWriter config = preparation();
+    StructWriter config = shapes().type("Q", anchor_.q.view.dtype).constant("kValueFeatures", tiling_.value_features);
+    config.constant("kIsOrdered", is_ordered()).constant("kHasSoftmax", anchor_.has_softmax);
     config.constant("kForKeys", pass.for_keys).constant("kForValues", pass.for_values);
     config.constant("kKeyStages", pass.key_stages).constant("kValueStages", pass.value_stages);
     config.constant("kQueryStages", pass.query_stages).constant("kGradientStages", pass.gradient_stages);
@@ -328,8 +303,7 @@ class BackwardPlan {
   int64_t blocks_ = 0;
   std::optional<Address> first_blocks_;
   std::optional<BlockListPlan> lists_;
-  hopper::LateWork late_{};
-  Address counters_, late_counts_, row_terms_, turns_, query_sums_;
+  Address counters_, row_terms_, turns_, query_sums_;
 };
 
 }  // namespace

@@ -83,7 +83,6 @@ void bind_maps(Binder& binder, hopper::BackwardLaunch& params, const AttentionBa
 
 constexpr BackwardFamily kFamily{.name = "hopper",
                                  .is_persistent = true,
-                                 .cost_of_order = 1.3,
                                  .variants = variants_of,
                                  .choose_tiling = choose_tiling,
                                  .block_size = block_size,

@@ -61,7 +61,6 @@ struct BackwardTiling {
 struct BackwardFamily {
   std::string_view name;
   bool is_persistent;
-  double cost_of_order;  ///< The factor by which waiting for turns at dQ lengthens a kernel with no senders.
   /// The plan offers each of them in every order.
   std::vector<BackwardVariant> (*variants)(const AttentionBackward& anchor);
   /// Nothing if shared memory holds none.

@@ -107,7 +107,6 @@ constexpr ForwardFamily kForward{.name = "portable",
 constexpr BackwardFamily kBackward{
     .name = "portable",
     .is_persistent = false,
-    .cost_of_order = 2,  // It has no other warp to do the waiting.
     .variants = [](const AttentionBackward&) { return std::vector<BackwardVariant>(1); },
     .choose_tiling = backward_tiling,
     .block_size = backward_block_size,
