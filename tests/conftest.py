@@ -28,7 +28,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "devices(*names): run only on these of cpu, emulated and cuda")
     # The tests are of treadle's own kernels. Those in tests/vendor turn the libraries on.
     os.environ["TREADLE_VENDOR_ENGINES"] = "off"
-    os.environ.setdefault("TREADLE_BACKGROUND_THREADS", "0")  # Few tests would use what it compiles.
+    os.environ.setdefault("TREADLE_COMPILE_AHEAD", "0")  # Few tests would use what it compiles.
     if "emulated" not in devices(config):
         return
     if "cuda" in devices(config):

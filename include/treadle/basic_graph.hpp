@@ -266,7 +266,7 @@ class BasicGraph {
     int32_t answer = 0;
     return state_.ask(&Library::graph_is_tuned, &answer).is_good() && answer != 0;
   }
-  /// Starts compiling, in the background, the kernels that other sizes of this graph are likely to choose.
+  /// Compiles the best plan, and on the spare cores the kernels that other sizes are likely to choose.
   error_t compile_ahead() { return state_.ask(&Library::graph_compile_ahead); }
   /// Loads the kernels, so that the first call costs no more than later ones.
   error_t warmup(Handle handle) { return state_.ask(&Library::graph_warm_up, treadle_context(handle)); }

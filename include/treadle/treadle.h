@@ -292,7 +292,7 @@ typedef struct treadle_device_info {
   F(graph_build, (treadle_graph* graph, int64_t plan)) \
   /* Builds every plan, in parallel, and selects the best. */ \
   F(graph_build_all, (treadle_graph* graph)) \
-  /* Starts compiling, in the background, the kernels that other sizes of this graph are likely to choose. */ \
+  /* Compiles the best plan, and on the spare cores the kernels that other sizes are likely to choose. */ \
   F(graph_compile_ahead, (treadle_graph* graph)) \
   /* Loads the built plans on a device, so that the first call there costs no more than later ones. */ \
   F(graph_warm_up, (treadle_graph* graph, treadle_context context)) \

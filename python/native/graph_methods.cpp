@@ -243,7 +243,7 @@ void bind_running(Class& type) {
            "Whether the plan that would run won an autotuning, in this process or an earlier one.")
       .def(
           "compile_ahead", [](PyGraph& graph) { check(graph.compile_ahead()); },
-          "Starts compiling, in the background, the kernels that other sizes of this graph are likely to choose.")
+          "Compiles the best plan, and on the spare cores the kernels that other sizes are likely to choose.")
       .def(
           "warmup", [](PyGraph& graph, OptionalHandle handle) { check(graph.warmup(graph.context(handle))); },
           "handle"_a = nb::none(), "Loads the kernels, so that the first call costs no more than later ones.")

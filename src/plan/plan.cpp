@@ -1,6 +1,7 @@
 #include "plan/plan.h"
 
 #include <algorithm>
+#include <map>
 #include <numeric>
 
 #include "jit/compiler.h"
@@ -80,7 +81,31 @@ std::vector<Action> Plan::actions_of(const Choice& choice) const {
   return actions;
 }
 
-const Executable& Plan::build() const {
+std::vector<KernelSource> Plan::missing_runners_up() const {
+  // A candidate that loses by less mostly does so by a last wave of tiles, which another size fills better.
+  constexpr double kMargin = 1.25;
+  std::multimap<double, const Choice*> by_loss;
+  for (const ScheduledStep& step : schedule_->steps) {
+    for (const Choice& choice : std::span(step.choices).subspan(1)) {
+      const double loss = choice.candidate.microseconds / step.choices.front().candidate.microseconds;
+      if (loss <= kMargin && !choice.candidate.is_only_by_name) by_loss.emplace(loss, &choice);
+    }
+  }
+  const int most = 2 * (thread_count() - 1);
+  std::vector<KernelSource> sources;
+  for (const auto& [loss, choice] : by_loss) {
+    for (Action& action : actions_of(*choice)) {
+      auto* call = std::get_if<KernelCall>(&action);
+      if (call != nullptr && std::ssize(sources) < most &&
+          find_compiled(call->source, schedule_->target.device_arch()) == nullptr &&
+          std::ranges::count(sources, call->source.text, &KernelSource::text) == 0)
+        sources.push_back(std::move(call->source));
+    }
+  }
+  return sources;
+}
+
+const Executable& Plan::build(bool looks_ahead) const {
   const std::scoped_lock lock(build_mutex_);
   if (executable_) return *executable_;
   const ProfilerRange range("treadle: build");
@@ -106,9 +131,13 @@ const Executable& Plan::build() const {
       }
     }
   }
+  if (looks_ahead && !sources.empty()) {
+    for (KernelSource& source : missing_runners_up()) sources.emplace_back(commands.size(), std::move(source));
+  }
   parallel_for(std::ssize(sources), 1, [&](int64_t begin, int64_t end) {
     for (const auto& [command, source] : std::span(sources).subspan(begin, end - begin)) {
-      std::get<KernelLaunch>(commands[command].work).kernel = &compile(source, arch);
+      const Kernel& kernel = compile(source, arch);
+      if (command < commands.size()) std::get<KernelLaunch>(commands[command].work).kernel = &kernel;
     }
   });
   executable_ = std::make_unique<Executable>(std::move(commands), layout_.locations, schedule_->source->slots.size());

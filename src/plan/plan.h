@@ -33,11 +33,10 @@ class Plan {
 
   /// What each step would do.
   std::vector<std::vector<Action>> actions() const;
-  /// The same for any choice of its schedule.
-  std::vector<Action> actions_of(const Choice& choice) const;
 
-  /// Compiles on the first call. Safe from several threads.
-  const Executable& build() const;
+  /// Compiles on the first call. Safe from several threads. If it `looks_ahead` and lacks a kernel, the
+  /// spare cores meanwhile compile those of the runners-up, which other sizes are likely to choose.
+  const Executable& build(bool looks_ahead = false) const;
   /// Null until it is built.
   const Executable* executable() const { return built_.load(std::memory_order_acquire); }
 
@@ -47,6 +46,8 @@ class Plan {
   void execute(Context context, const Buffers& buffers) const;
 
  private:
+  std::vector<Action> actions_of(const Choice& choice) const;
+  std::vector<KernelSource> missing_runners_up() const;
   void check_buffers(const Executable& executable, const Buffers& buffers) const;
 
   std::shared_ptr<const Schedule> schedule_;

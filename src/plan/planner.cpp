@@ -4,7 +4,6 @@
 #include <algorithm>
 
 #include "graph/node_reader.h"
-#include "plan/compile_ahead.h"
 #include "plan/explain.h"
 #include "plan/race.h"
 #include "plan/tunings.h"
@@ -12,6 +11,7 @@
 #include "support/error.h"
 #include "support/log.h"
 #include "support/parallel.h"
+#include "support/system.h"
 
 namespace treadle {
 
@@ -147,7 +147,10 @@ int Planner::device_for(Context context) const {
   return resolve_device(context.device);
 }
 
-void Planner::compile_ahead() { compile_runners_up(listed(0)); }
+void Planner::compile_ahead() {
+  if (const auto best = listed(0); !best->is_vendors())
+    best->build(environment_number("TREADLE_COMPILE_AHEAD", 1) != 0);
+}
 
 void Planner::warm_up(Context context) {
   const int device = device_for(context);

@@ -4,7 +4,6 @@
 #include <link.h>
 #include <sched.h>
 #include <sys/stat.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <charconv>
@@ -38,10 +37,6 @@ int usable_cores() {
   cpu_set_t cores;
   return sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores) : 1;
 }
-
-int64_t process_id() { return getpid(); }
-
-bool is_main_thread() { return syscall(SYS_gettid) == getpid(); }
 
 std::optional<std::string> read_file(const std::filesystem::path& path) {
   const std::ifstream file(path, std::ios::binary);

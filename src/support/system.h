@@ -16,8 +16,6 @@ std::optional<std::string> environment(const char* name);
 int64_t environment_number(const char* name, int64_t fallback);
 
 int usable_cores();
-int64_t process_id();
-bool is_main_thread();
 
 std::optional<std::string> read_file(const std::filesystem::path& path);
 /// Readers see the old contents or the new, never a part.

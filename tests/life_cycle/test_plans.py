@@ -139,14 +139,11 @@ def test_sm_count_bounds_a_persistent_kernel(device):
 @pytest.mark.slow
 @on_gpus
 @pytest.mark.usefixtures("device")
-def test_compiling_ahead_gives_the_runner_up_and_the_process_may_end_meanwhile(tmp_path):
+def test_compiling_ahead_gives_the_runner_up_too(tmp_path):
     planned = "g = layer.declare(handle=treadle.create_handle()); g.build(); g.create_execution_plans(layer.A)\n"
-    ahead = (
-        "import time; g.compile_ahead()\n"
-        "for _ in range(600): time.sleep(0 if treadle.cache_info()['compiled'] else 0.05)"
-    )
-    layer.python(planned + ahead, TREADLE_CACHE_DIR=tmp_path, TREADLE_BACKGROUND_THREADS=1)
-    assert layer.python(planned + "g.build_plan_at_index(1)", TREADLE_CACHE_DIR=tmp_path)[1]["compiled"] == 0
+    environment = {"TREADLE_CACHE_DIR": tmp_path, "TREADLE_NUM_THREADS": 2, "TREADLE_COMPILE_AHEAD": 1}
+    assert layer.python(planned + "g.compile_ahead()", **environment)[1]["compiled"] in (2, 3)
+    assert layer.python(planned + "g.build_plans(); g.build_plan_at_index(1)", **environment)[1]["compiled"] == 0
 
 
 def test_all_plans_build_at_once_and_autotuning_selects_one(device, slow):

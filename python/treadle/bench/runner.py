@@ -25,7 +25,7 @@ from .frame import COPY, WORKLOADS, Case, Sizes, Workload
 from .summary import plot_ratios, summary
 from .timing import DEVICE, as_list, device_microseconds, synchronize
 
-os.environ.setdefault("TREADLE_BACKGROUND_THREADS", "0")  # They would disturb the times of builds and calls.
+os.environ.setdefault("TREADLE_COMPILE_AHEAD", "0")  # Each case has one size.
 
 Row = dict[str, Any]
 Job = tuple[str, Callable[[Workload, Sizes, str], Iterator[Row]], Workload, Sizes]

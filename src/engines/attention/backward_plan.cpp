@@ -40,8 +40,9 @@ double microseconds_with(int64_t heads, const AttentionBackward& anchor, const B
                          const Target& target) {
   const Items items(heads, anchor, tiling);
   const double rounds = items.count / target.sm_count;
+  constexpr double kAlone = 0.75;  // The longest items end when few others compete with them for power and for L2.
   const double steps =
-      items.are_even ? std::ceil(rounds) * items.longest : std::max(rounds * items.mean, items.longest);
+      items.are_even ? std::ceil(rounds) * items.longest : std::max(rounds * items.mean, kAlone * items.longest);
   const double step_flops = 2.0 * tiling.keys * tiling.queries * (3 * tiling.features + 2 * tiling.value_features);
   const double main = roofline_microseconds(steps * step_flops * target.sm_count, 0, target);
   if (heads == anchor.heads_per_group()) return main;
