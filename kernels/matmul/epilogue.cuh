@@ -55,6 +55,13 @@ class Epilogue {
   TREADLE_DEVICE Epilogue(const HopperParams& params, const Operands<Body>& operands, Buffers buffers, int first_row)
       : p_(params), operands_(operands), buffers_(buffers), first_row_(first_row) {}
 
+  static TREADLE_DEVICE void prefetch_maps(const HopperParams& p) {
+#pragma unroll
+    for (int i = 0; i < kStagedPosition<kOperands>; ++i) {
+      if (kMayUseTma && p.staged[i].has_map) ptx::prefetch_tensor_map(p.store_maps[i]);
+    }
+  }
+
   TREADLE_DEVICE bool has_points(const Work& work) const {
     return work.row + first_row_ < work.row_end && work.column < work.column_end;
   }
@@ -231,8 +238,9 @@ class Epilogue {
           if (!is_whole) {
             const auto& points = this->points;
             const auto ends = make_vec<2>([&](int half) {
-              return (T::kMapsRows ? points.rows[half] == kNowhere
-                                   : ptx::lane_index() / 4 + 8 * half >= owner.work_.row_end - owner.band_row(band))
+              return (T::kMapsRows
+                          ? points.rows[half] == kNowhere
+                          : ptx::lane_index() / kLanesPerRow + 8 * half >= owner.work_.row_end - owner.band_row(band))
                          ? 0
                          : points.columns;
             });

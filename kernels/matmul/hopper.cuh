@@ -84,6 +84,8 @@ class HopperMatmul {
       if (kHasDealer && warp == 0) ptx::barrier_arrive(kDealBarrier, 2 * kWarpThreads);
       loader.load(ring, work_of(p, item), warp);
     }
+    // It matters to a block with one tile. Any sooner, it would delay the factors' maps.
+    if (warp == 0 && ptx::elect_one()) TileEpilogue::prefetch_maps(p);
     // The other block's consumers still arrive on this one's barriers, and copies may be on their way.
     if (T::kCluster > 1 || Loader::kCopiers > 0) ring.pipeline.drain();
   }
@@ -158,6 +160,8 @@ class HopperMatmul {
       if (!finishes) continue;
       epilogue.run(sums);
       if constexpr (T::kDefersStores) earlier.take_stores(epilogue);
+      // Otherwise ptxas may take the whole loop for divergent, and keep nothing in uniform registers.
+      ptx::sync_warp();
     }
     epilogue.drain();
   }

@@ -74,11 +74,17 @@ class Routing {
     int before = 0;
     int after = 0;
     if (!p.only_counts && p.block_counts != nullptr) {
-#pragma unroll 8
-      for (int block = 0; block < ptx::block_count(); ++block) {
-        const int count = ptx::load_global(p.block_counts + block * buckets(p) + bucket);
-        before += block < ptx::block_index() ? count : 0;
-        after += block > ptx::block_index() ? count : 0;
+      constexpr int kAtOnce = 32;  // Each batch of loads takes a round trip.
+      for (int first = 0; first < ptx::block_count(); first += kAtOnce) {
+        const auto counts = make_vec<kAtOnce>([&](int i) {
+          return first + i < ptx::block_count() ? ptx::load_global(p.block_counts + (first + i) * buckets(p) + bucket)
+                                                : 0;
+        });
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) {
+          before += first + i < ptx::block_index() ? counts[i] : 0;
+          after += first + i > ptx::block_index() ? counts[i] : 0;
+        }
       }
     }
     for (int warp = 0; warp < kRoutingWarps; ++warp) {

@@ -14,7 +14,7 @@ constexpr double kMemoryBytes = 3.13e6, kRepackBytes = 2.7e6;  // In a microseco
 constexpr double kPerSum = 1.64e-5, kPerLandedLine = 6.7e-4, kPerLandedLineInCluster = 1.3e-3,
                  kPerRequestedLine = 2.03e-3;
 // Of one chunk of an epilogue, and of getting ready for a tile.
-constexpr double kPerChunk = 0.35, kPerInstruction = 0.045, kTileSetup = 0.3;
+constexpr double kPerChunk = 0.35, kPerInstruction = 0.045, kPerLateChunk = 1.3, kTileSetup = 0.3;
 // Of adding up a split tile.
 constexpr double kPerTreeLevel = 0.8, kPerExchangedSum = 6.7e-5, kPerRelayedSum = 1.9e-4,
                  kPerExchangedSumOfAll = 5.7e-5;
@@ -38,7 +38,7 @@ double request_cost(const PackedFactor& factor) {
 }
 
 /// Neighbouring SMs that ask for a line at about the same time get it in one reply. `readers` are in the whole GPU.
-double unmerged_share(double readers) { return 1 / (1 + 0.065 * (readers - 1)); }
+double unmerged_share(double readers) { return std::max(1 / (1 + 0.065 * (readers - 1)), 0.3); }
 
 /// The time of one launch as a function of how its last wave is split.
 class Estimate {
@@ -50,7 +50,9 @@ class Estimate {
     const PackedFactors& factors = *plan.factors;
     const int64_t groups = problem.groups ? problem.groups->count : 1;
     const bool cuts_depth = problem.grouping() == Grouping::kDepth;
-    blocks_ = ceil_div(ceil_div(problem.depth(), cuts_depth ? groups : 1), factors.block_depth());
+    // A group's first block is half full on average.
+    blocks_ = ceil_div(cuts_depth ? problem.depth() / groups + factors.block_depth() / 2 : problem.depth(),
+                       factors.block_depth());
     tiles_ = partition.tiles(problem);
     double filled = 1;                            // The share of a tile's consumers that have rows.
     if (problem.grouping() == Grouping::kRows) {  // A group's last tile is half full on average.
@@ -81,11 +83,16 @@ class Estimate {
     landing_ = (rows + columns) * std::max(plan.shape.cluster > 1 ? kPerLandedLineInCluster : kPerLandedLine,
                                            hopper.form.line_microseconds);
 
+    // An expert's matrix comes from memory as it is needed, which a short ring does not hide.
+    constexpr int kShortRingLines = 768;
+    if (problem.groups && (plan.stages - 1) * (plan.shape.rows + plan.shape.sum_columns) <= kShortRingLines)
+      requests_ *= 1.25;
+
     // A ping-pong consumer has no one to keep the tensor cores busy while it promotes.
     const bool promotes = factors.summation == Summation::kPromoted || factors.summation == Summation::kScaled;
     const double sums = plan.shape.rows * partition.tile_columns * products;
     // A narrow wgmma waits for shared memory, and takes about as long as one of this width.
-    const double paced_columns = std::max(columns, 76 + columns / 6);
+    const double paced_columns = std::max(columns, 104 + columns / 6);
     tensor_ = plan.shape.rows * paced_columns * kPerSum *
               (!promotes                      ? 1
                : is_ping_pong()               ? 1.6
@@ -97,6 +104,7 @@ class Estimate {
         real(plan.full_columns() / kChunkColumns) + (partition.tile_columns < plan.full_columns() ? kNarrowedChunk : 0);
     const double warp_chunks = chunks * plan.shape.rows / (kChunkRows * plan.shape.tile_warps());
     epilogue_ = warp_chunks * (kPerChunk + kPerInstruction * hopper.epilogue.instructions());
+    if (hopper.epilogue.stages_loads()) epilogue_ += (plan.chunks() - plan.load_buffers) * kPerLateChunk;
     stores_ = warp_chunks * kPerChunk * 0.7;
     // An expert's matrix has few readers, so more of its lines come from the far half of L2.
     const double line_energy = kEnergyOfLine * (problem.grouping() == Grouping::kRows ? 2 : 1);
