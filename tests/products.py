@@ -7,7 +7,7 @@ import pytest
 BF16, FP16 = ml_dtypes.bfloat16, np.float16
 E4M3, E5M2, E8M0 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, ml_dtypes.float8_e8m0fnu
 E2M1, INT4 = ml_dtypes.float4_e2m1fn, ml_dtypes.int4
-HOPPER, GENERIC = "hopper_matmul", "generic_matmul"
+HOPPER, SMALL, GENERIC = "hopper_matmul", "small_matmul", "generic_matmul"
 
 on_gpu = pytest.mark.devices("emulated", "cuda")
 # Each emulated kernel costs a host compile, so most variants run there only in a slow run.
@@ -88,7 +88,13 @@ def relative_error(result, expected):
     return np.linalg.norm(exact(result) - expected) / np.linalg.norm(expected)
 
 
+def as_if_large(graph):
+    """At the sizes of tests, the kernel for small products would stand in for the main one."""
+    return graph.deselect_engines([SMALL])
+
+
 def runs(device, slow, graph, *outputs, engine=""):
     """(name, results) of every plan of `engine`; on the emulator in a quick run, of only the best."""
-    plans = graph.run_every_plan(*outputs, engine=engine)
-    return [next(plans)] if device.name == "emulated" and not slow else plans
+    if device.name != "emulated" or slow:
+        return graph.run_every_plan(*outputs, engine=engine)
+    return [next((graph if engine == SMALL else as_if_large(graph)).run_every_plan(*outputs, engine=engine))]

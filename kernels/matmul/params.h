@@ -105,22 +105,6 @@ struct RepackParams {
   RepackJob jobs[kMaxRepackJobs];
 };
 
-// ---- Streaming ----
-
-inline constexpr int kStreamingTokens = 16;
-/// A block with fewer tiles of 16 lines has more warps along the depth.
-inline constexpr int kStreamingTilesByWarps = 16;
-
-/// What block scales multiply.
-enum class Scaling { kNone, kSums, kValues };
-
-struct StreamingParams {
-  int token_count, line_count, depth;
-  Divisor token_tiles, line_tiles, block_depth;
-  StridedParams tokens, weights[2], scales[2];
-  ResultParams result;
-};
-
 // ---- Routing ----
 
 inline constexpr int kRoutingWarps = 8;

@@ -78,8 +78,14 @@ class Repack {
       }
     } else if (kBits<From> >= 8 && from.selections[1].indices == nullptr && from.strides[1] <= kLargestInteger<int>) {
       const void* first = byte_of<From>(from.data, row);
-      read_elements(
-          [&, stride = int(from.strides[1])](int inner) { return load_element<From>(first, int64_t{inner} * stride); });
+      read_elements([&, stride = int(from.strides[1])](int inner) {
+        // L2 should keep the copy, which is read next, and not this.
+        if constexpr (sizeof(From) == 2)
+          return ptx::load_global(static_cast<const From*>(first) + int64_t{inner} * stride,
+                                  ptx::CacheHint::kEvictFirst);
+        else
+          return load_element<From>(first, int64_t{inner} * stride);
+      });
     } else {
       read_elements([&](int inner) {
         const int position = selected(from.selections[1], inner, true);

@@ -27,6 +27,11 @@ TREADLE_DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::
 TREADLE_DEVICE void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 TREADLE_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
+// Makes the next relaxed arrival publish this thread's writes to its own block's shared memory, and no others.
+TREADLE_DEVICE void fence_release_shared() {
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+}
+
 // An mbarrier is 8 bytes of shared memory. A phase ends when all its arrivals and all expected bytes have come.
 TREADLE_DEVICE void mbarrier_init(uint32_t barrier, int arrivals) {
   asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");

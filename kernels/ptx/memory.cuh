@@ -190,6 +190,13 @@ TREADLE_DEVICE void copy_async_or_zeros(uint32_t destination, const void* source
                : "memory");
 }
 
+// 16 bytes by way of L1, where lanes and blocks that want the same sector share one request for it.
+TREADLE_DEVICE void copy_async_cached(uint32_t destination, const void* source, int source_bytes) {
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
+               "r"(source_bytes)
+               : "memory");
+}
+
 TREADLE_DEVICE void copy_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for all but this thread's newest kPending groups.

@@ -40,7 +40,11 @@ PlanList::PlanList(PlanRequest request) : request_(std::move(request)), vendors_
 Plans PlanList::rank_ours() {
   Plans ranked;
   try {
-    ranked = enumerate_plans(make_schedule(request_.source, request_.placement.target, request_.filters));
+    Filters filters = request_.filters;
+    // That engine has a block for each tile, so it would not leave the other SMs alone as the main matmul does.
+    if (request_.placement.sm_limit > 0 && filters.selected_names.empty())
+      filters.deselected_names.emplace_back("small_matmul");
+    ranked = enumerate_plans(make_schedule(request_.source, request_.placement.target, filters));
   } catch (const Error& error) {
     if (error.status() != Status::GRAPH_NOT_SUPPORTED) throw;
     why_none_ = error.what();

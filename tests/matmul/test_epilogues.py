@@ -7,6 +7,7 @@ from products import (
     E4M3,
     FP16,
     HOPPER,
+    as_if_large,
     assert_equal,
     assert_rounded,
     column_major,
@@ -50,7 +51,7 @@ def test_the_result_may_overwrite_the_residual(device, slow, rng):
     g = device.graph()
     before = g.input(residual)
     c = g.output(g.add(g.matmul(g.input(a), g.input(b)), before), like=residual, in_place_of=before)
-    assert_rounded(g.run(c, engine=HOPPER), product(a, b) + residual)
+    assert_rounded(as_if_large(g).run(c, engine=HOPPER), product(a, b) + residual)
 
 
 @pytest.mark.parametrize("n", [208, 75])

@@ -11,6 +11,7 @@ from products import (
     FP16,
     HOPPER,
     INT4,
+    SMALL,
     assert_equal,
     assert_rounded,
     column_major,
@@ -108,7 +109,7 @@ def test_few_tokens_stream_narrow_weights(device, slow, rng, dtype, token_type, 
         w = scaled_input(g, weights, scales, (block, 1)).set_data_type(token_type)
         expected = product(x, dequantized(weights, scales, (block, 1)))
     c = g.output(g.bias(g.matmul(g.input(x), w), g.input(bias)), np.float32)
-    for name, result in runs(device, slow, g, c, engine="streaming"):
+    for name, result in runs(device, slow, g, c, engine=SMALL):
         assert_rounded(result, expected + bias, label=name)
 
 
@@ -121,7 +122,7 @@ def test_two_streamed_products_with_scales(device, slow, rng):
         scales = scales_for(rng, weights, (128, 1), BF16)
         products.append(g.matmul(tokens, scaled_input(g, weights, scales, (128, 1)).set_data_type(BF16)))
         expected.append(product(x, dequantized(weights, scales, (128, 1))))
-    for name, result in g.run_every_plan(g.output(g.sub(*products), np.float32), engine="streaming"):
+    for name, result in g.run_every_plan(g.output(g.sub(*products), np.float32), engine=SMALL):
         assert_rounded(result, expected[0] - expected[1], label=name)
 
 
@@ -136,7 +137,7 @@ def test_two_streamed_products_share_a_kernel(device, slow, rng, weights_on_the_
         for w in weights
     ]
     expected = product(x, weights[0]) - product(x, weights[1])
-    for name, result in g.run_every_plan(g.output(g.sub(*products), np.float32), engine="streaming"):
+    for name, result in g.run_every_plan(g.output(g.sub(*products), np.float32), engine=SMALL):
         assert_equal(result, expected.swapaxes(1, 2) if weights_on_the_left else expected, name)
 
 

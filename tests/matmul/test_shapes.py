@@ -7,6 +7,7 @@ from products import (
     FP16,
     GENERIC,
     HOPPER,
+    as_if_large,
     assert_equal,
     assert_rounded,
     column_major,
@@ -56,15 +57,16 @@ def test_every_operand_order(device, slow, rng, a_order, b_order, c_order):
 )
 def test_batches_broadcast(device, rng, a_batch, b_batch):
     a, b = small_integers(rng, (*a_batch, 20, 24)), column_major(small_integers(rng, (*b_batch, 24, 40)))
-    g, c = multiply(device, a, b)
-    assert_equal(g.run(c), product(a, b))
+    for narrowed in (as_if_large, lambda g: g):
+        g, c = multiply(device, a, b)
+        assert_equal(narrowed(g).run(c), product(a, b))
 
 
 def test_heads_that_lie_between_the_rows(device, slow, rng):
     skip_unless_slow_on_emulator(device, slow)
     q, k = (small_integers(rng, (2, 72, 3, 32)).transpose(0, 2, 1, 3) for _ in range(2))
     g, c = multiply(device, q, k.swapaxes(2, 3), like=np.empty((2, 72, 3, 72), BF16).transpose(0, 2, 1, 3))
-    assert_equal(g.run(c, engine=HOPPER), product(q, k.swapaxes(2, 3)))
+    assert_equal(as_if_large(g).run(c, engine=HOPPER), product(q, k.swapaxes(2, 3)))
 
 
 @pytest.mark.parametrize("offset", [0, 1, 3])
@@ -76,17 +78,6 @@ def test_gaps_steps_and_odd_addresses_stay_on_tensor_cores(device, rng, offset):
     g.output(c, like=np.empty((1, 70, 56), BF16)[:, :, :50], offset=offset)
     for name, result in runs(device, False, g, c) if device.name == "emulated" else g.run_every_plan(c, engine=HOPPER):
         assert_equal(result, product(a, b), name)
-
-
-@pytest.mark.parametrize("order", ["row", "column"])
-@pytest.mark.parametrize("m, n, k", [(1, 203, 1001), (131, 1, 77), (67, 70, 65), (3, 5, 4099), (200, 130, 7)])
-def test_unaligned_rows_take_one_launch(device, rng, m, n, k, order):
-    a, b = (in_order(small_integers(rng, shape), order) for shape in ((2, m, k), (2, k, n)))
-    g = device.graph()
-    c = g.output(g.matmul(g.input(a, offset=3), g.input(b, offset=5)), np.float32)
-    for name, result in g.run_every_plan(c, engine="realigned"):
-        assert_equal(result, product(a, b), name)
-        assert "repack" not in g.explain()
 
 
 def test_a_factor_with_stride_zero(device, rng):
@@ -127,7 +118,7 @@ def test_per_batch_extents(device, rng):
 def test_a_long_sum_is_split_and_repeatable(device, rng):
     a, b = normal(rng, (1, 24, 16384)), column_major(normal(rng, (1, 16384, 40)))
     g, c = multiply(device, a, b)
-    first = g.run(c, engine="split")
+    first = as_if_large(g).run(c, engine="split")
     assert_rounded(first, product(a, b), noise=3e-5)
     assert_equal(g.run(c), first)
 

@@ -10,7 +10,7 @@ import treadle.torch as ours
 
 pytestmark = [pytest.mark.devices("cpu"), pytest.mark.usefixtures("device")]
 
-MATMUL, ATTENTION, MAP = "hopper_matmul", "hopper_attention", "(pointwise|rows|reduction)"
+MATMUL, ATTENTION, MAP = "(hopper|small)_matmul", "hopper_attention", "(pointwise|rows|reduction)"
 CONVOLUTION, PADDING = "hopper_convolution", "generic_padding"
 GROUPED = [MAP, MATMUL]  # The offsets, then the product.
 STEPS = {

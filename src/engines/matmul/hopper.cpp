@@ -104,10 +104,25 @@ Candidate candidate_of(const std::shared_ptr<const HopperProblem>& hopper, const
           .emit = [=] { return hopper_actions(*hopper, plan, partials); }};
 }
 
+/// What results that TMA cannot store add, whatever the tile. A longer main loop hides more of it.
+double unaligned_microseconds(const Problem& problem) {
+  constexpr double kFirstChunk = 1.5, kPerByte = 4e-7, kHidingDepth = 128;
+  const double exposed = std::min(kHidingDepth / static_cast<double>(problem.depth()), 1.0);
+  double time = 0;
+  for (const Operand& operand : problem.body.operands) {
+    const View& view = operand.view;
+    if (operand.role != Operand::Role::kStore ||
+        (has_aligned_rows({view}) && bytes_of(view.dtype, view.dims.back()) % 16 == 0))
+      continue;
+    time += kFirstChunk + exposed * kPerByte * static_cast<double>(bytes_of(view.dtype, volume(view.dims)));
+  }
+  return time;
+}
+
 Offer offer(const Step& step, const Target& target) {
   return offer_on_tensor_cores(step, target, sizeof(HopperParams), [](const auto& hopper) {
     Offer result = hopper_candidates(hopper);
-    std::ranges::move(realigning_candidates(*hopper).candidates, std::back_inserter(result.candidates));
+    for (Candidate& candidate : result.candidates) candidate.microseconds += unaligned_microseconds(hopper->problem);
     return result;
   });
 }

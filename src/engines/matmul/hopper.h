@@ -80,9 +80,6 @@ struct HopperProblem {
 /// A candidate for each tile shape that suits.
 Offer hopper_candidates(const std::shared_ptr<const HopperProblem>& hopper);
 
-/// Those that read unaligned factors where they lie.
-Offer realigning_candidates(const HopperProblem& given);
-
 /// Whether the epilogue's operands fit in the launch arguments.
 inline bool fits_arguments(const Problem& problem, size_t params_bytes) {
   return params_bytes + problem.body.operands.size() * (problem.body.dims.size() + 1) * sizeof(int64_t) <=

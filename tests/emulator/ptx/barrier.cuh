@@ -26,6 +26,7 @@ inline void mbarrier_wait_cluster(uint32_t barrier, uint32_t parity) { mbarrier_
 bool mbarrier_test(uint32_t barrier, uint32_t parity);
 
 inline void fence_mbarrier_init() {}
+inline void fence_release_shared() {}
 void fence_proxy_async();
 inline void fence_proxy_async_global() {}
 

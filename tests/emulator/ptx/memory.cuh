@@ -118,6 +118,10 @@ inline void copy_async_or_zeros(uint32_t destination, const void* source, bool r
   model::copy_async(destination, source, 16, reads ? 16 : 0);
 }
 
+inline void copy_async_cached(uint32_t destination, const void* source, int source_bytes) {
+  copy_async<16>(destination, source, source_bytes);
+}
+
 void copy_async_commit();
 void copy_async_arrive(uint32_t barrier);
 

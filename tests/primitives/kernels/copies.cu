@@ -89,7 +89,10 @@ struct CopyAsync : TestKernel<kWarpThreads> {
     const auto pieces = shared.take<SharedArray<uint8_t, kWarpThreads * kBytes>>();
     const uint32_t full = make_barrier(shared, kWarpThreads);
     const int lane = ptx::lane_index();
-    ptx::copy_async<kBytes>(pieces.address_of(lane * kBytes), p.from + lane * kBytes, lane % (kBytes + 1));
+    if (kBytes == 16 && lane % 2 == 1)
+      ptx::copy_async_cached(pieces.address_of(lane * kBytes), p.from + lane * kBytes, lane % (kBytes + 1));
+    else
+      ptx::copy_async<kBytes>(pieces.address_of(lane * kBytes), p.from + lane * kBytes, lane % (kBytes + 1));
     if constexpr (kThroughMbarrier) {
       ptx::copy_async_arrive(full);
       ptx::mbarrier_wait(full, 0);
@@ -173,10 +176,13 @@ struct PlainCopies : TestKernel<kWarpThreads> {
     ptx::store_global_streaming(to + 128, ptx::load_global_streaming(from + 128));
     ptx::store_global(to + 192, ptx::load_global(from + 192));
     slots.store(lane, ptx::load_global_coherent(from + 256));
-    ptx::store_global(to + 256, slots.load(lane));
+    ptx::fence_release_shared();
+    ptx::cluster_arrive_relaxed();
+    ptx::cluster_wait();
+    ptx::store_global(p.to + 256 + (rank ^ 1) * kWarpThreads + lane,
+                      ptx::load_cluster<Value>(ptx::map_to_rank(slots.address_of(lane), rank ^ 1)));
 
     const uint32_t remote = ptx::map_to_rank(slots.address_of(kWarpThreads + lane), rank ^ 1);
-    sync_cluster();
     ptx::store_cluster(remote, ptx::load_global(from + 320));
     ptx::store_global(to + 320, ptx::load_cluster<Value>(remote));
     sync_cluster();
