@@ -23,7 +23,6 @@ COUNTERS = {
     ],
     "reduce": [
         f"dram__throughput.{BUSY}",
-        "smsp__thread_inst_executed_per_inst_executed.ratio",
         "l1tex__data_bank_conflicts_pipe_lsu_mem_shared.sum",
         *map(STALL.format, ["long_scoreboard", "barrier"]),
     ],
