@@ -28,7 +28,7 @@ STANDARD: list[Sizes] = [
 ]
 FEATURES: list[Sizes] = [
     {"b": 2, "h": 32, "hk": 8, "s": 4096, "d": 128, "feature": name} for name in ("softcap", "bias", "dropout", "sink")
-]
+] + [{"b": 2, "h": 32, "hk": 8, "s": 4096, "d": 128, "causal": False, "feature": "softcap"}]
 
 
 def column(values: Sequence[int], dtype: Any = torch.int32) -> Any:
@@ -85,7 +85,7 @@ class Problem:
         self.pairs = h * sum(map(pairs, lengths or [s] * b))
         self.bytes = sum(t.nbytes for t in (self.q, self.k, self.v, self.o)) * sum(lengths or [b * s]) / (b * s)
 
-    def options(self, api: Any, bind: Callable[[Any], Any]) -> dict[str, Any]:
+    def options(self, api: Any, bind: Callable[[Any], Any], backward: bool = False) -> dict[str, Any]:
         options = {
             "attn_scale": self.q.shape[3] ** -0.5,
             "diagonal_band_right_bound": 0 if self.causal else None,
@@ -97,6 +97,8 @@ class Problem:
         if self.feature == "softcap":
             cap = bind(torch.full((1, 1, 1, 1), SOFT_CAP))
             options["score_mod"] = lambda g, score: g.mul(g.tanh(g.div(score, cap)), cap)
+            if api is not treadle:
+                options |= self.soft_cap_of_original(api, bind, cap, backward)
         elif self.feature == "bias":
             options["bias"] = bind(self.bias)
         elif self.feature == "dropout":  # So little that the reference need not know the mask; the work is the same.
@@ -104,6 +106,22 @@ class Problem:
         elif self.feature == "sink":
             options["sink_token"] = bind(self.sink)
         return options
+
+    def soft_cap_of_original(self, api: Any, bind: Callable[[Any], Any], cap: Any, backward: bool) -> dict[str, Any]:
+        """It takes no built-in mask beside a score function, and derives no gradient."""
+        lowest, saved = bind(torch.full((1, 1, 1, 1), -1e9)) if self.causal else None, {}
+
+        def modify(g: Any, score: Any) -> Any:
+            saved["ratio"] = g.div(score, cap)
+            capped = g.mul(g.tanh(saved["ratio"]), cap)
+            if not self.causal:
+                return capped
+            query, key = (g.gen_index(capped, axis).set_data_type(api.data_type.INT32) for axis in (2, 3))
+            is_kept = g.cmp_ge(query, key, compute_data_type=api.data_type.BOOLEAN)
+            return g.binary_select(capped, lowest, is_kept.set_data_type(api.data_type.BOOLEAN))
+
+        options = {"score_mod": modify, "diagonal_band_right_bound": None}
+        return options | ({"score_mod_bprop": lambda g, d: g.tanh_backward(d, saved["ratio"])} if backward else {})
 
     def packed(self, bind: Callable[[Any], Any], tensor: Any, like: Any) -> Any:
         if self.lengths:
@@ -203,7 +221,7 @@ def attention_backward(
     build(treadle, p.forward)()
 
     def body(api: Any, g: Any, bind: Callable[[Any], Any]) -> dict[Any, Any]:
-        options = p.options(api, bind)
+        options = p.options(api, bind, backward=True)
         if lengths:
             total = -(-sum(lengths) // 64) * 64
             options |= {"max_total_seq_len_q": total, "max_total_seq_len_kv": total}
@@ -217,8 +235,6 @@ def attention_backward(
         return lambda: torch.autograd.grad(output, leaves, gradient, retain_graph=True)
 
     providers = default_and_tuned(body)
-    if feature == "softcap":  # The original does not derive the gradient.
-        providers = {name: provider for name, provider in providers.items() if name.startswith("treadle")}
     if flash := flash_attention(p, deterministic):
         providers["fa3"] = lambda: backward_of(flash, inputs, d_o)
     if not deterministic and (older := flash_attention_2(p)):
