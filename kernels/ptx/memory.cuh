@@ -197,6 +197,18 @@ TREADLE_DEVICE void copy_async_cached(uint32_t destination, const void* source, 
                : "memory");
 }
 
+// Beside a hint, ptxas makes an illegal instruction of a destination that it can see as a sum with a uniform register.
+// The mask hides that.
+template <int kBytes>
+TREADLE_DEVICE void copy_async(uint32_t destination, const void* source, int source_bytes, CacheHint hint) {
+  static_assert(kBytes == 16);
+  asm volatile(
+      "{ .reg .b32 to; and.b32 to, %0, 0x7FFFFFFF; cp.async.cg.shared.global.L2::cache_hint.L2::128B [to], [%1], 16, "
+      "%2, %3; }" ::"r"(destination),
+      "l"(source), "r"(source_bytes), "l"(uint64_t(hint))
+      : "memory");
+}
+
 TREADLE_DEVICE void copy_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for all but this thread's newest kPending groups.

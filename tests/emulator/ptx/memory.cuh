@@ -109,7 +109,7 @@ void store_cluster_async(uint32_t cluster_address, const T& value, uint32_t clus
 }
 
 template <int kBytes>
-void copy_async(uint32_t destination, const void* source, int source_bytes = kBytes) {
+void copy_async(uint32_t destination, const void* source, int source_bytes = kBytes, CacheHint = CacheHint::kNormal) {
   static_assert(kBytes == 4 || kBytes == 8 || kBytes == 16);
   model::copy_async(destination, source, kBytes, source_bytes);
 }

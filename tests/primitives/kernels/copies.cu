@@ -89,10 +89,13 @@ struct CopyAsync : TestKernel<kWarpThreads> {
     const auto pieces = shared.take<SharedArray<uint8_t, kWarpThreads * kBytes>>();
     const uint32_t full = make_barrier(shared, kWarpThreads);
     const int lane = ptx::lane_index();
+    const uint32_t piece = pieces.address_of(lane * kBytes);
     if (kBytes == 16 && lane % 2 == 1)
-      ptx::copy_async_cached(pieces.address_of(lane * kBytes), p.from + lane * kBytes, lane % (kBytes + 1));
+      ptx::copy_async_cached(piece, p.from + lane * kBytes, lane % (kBytes + 1));
+    else if constexpr (kBytes == 16 && kThroughMbarrier)
+      ptx::copy_async<kBytes>(piece, p.from + lane * kBytes, lane % (kBytes + 1), ptx::CacheHint::kEvictFirst);
     else
-      ptx::copy_async<kBytes>(pieces.address_of(lane * kBytes), p.from + lane * kBytes, lane % (kBytes + 1));
+      ptx::copy_async<kBytes>(piece, p.from + lane * kBytes, lane % (kBytes + 1));
     if constexpr (kThroughMbarrier) {
       ptx::copy_async_arrive(full);
       ptx::mbarrier_wait(full, 0);
