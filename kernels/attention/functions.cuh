@@ -32,6 +32,8 @@ enum class ScoreAccess {
   kEarly,     ///< Rows of whole aligned vectors of a 16-bit type, which the kernel fetches itself. At most one operand.
   kOfQuery,   ///< The same for all keys. Points that share a query then share their read.
   kOfKey,     ///< The same for all queries and heads.
+  kOfQueryInPairs,  ///< kOfQuery, and the queries are consecutive in memory, in aligned pairs.
+  kOfKeyInPairs,    ///< Likewise.
 };
 
 template <class T, class Points>
@@ -69,18 +71,22 @@ struct ScalarIo : GeneralIo<Function, OnePoint<Point<1>>> {
   }
 };
 
-template <class Function, class Points>
+template <class Function, class Points, class First>
 struct ScoreIo : GeneralIo<Function, Points> {
   using Base = GeneralIo<Function, Points>;
   using Values = Vec<float, Points::kCount>;
 
-  Values arguments[2];
+  First first;
+  Values second;
   EarlyValues<Points::kCount> early;
   Values result;
 
   template <int kIndex>
-  TREADLE_DEVICE Values anchor() const {
-    return arguments[kIndex];
+  TREADLE_DEVICE auto anchor() const {
+    if constexpr (kIndex == 0)
+      return first;
+    else
+      return second;
   }
 
   template <int kIndex, class Value>
@@ -102,6 +108,10 @@ struct ScoreIo : GeneralIo<Function, Points> {
       return read_shared<kIndex, 2>();
     } else if constexpr (kHasAccess<Function, kIndex, ScoreAccess::kOfKey>) {
       return read_shared<kIndex, 3>();
+    } else if constexpr (kHasAccess<Function, kIndex, ScoreAccess::kOfQueryInPairs>) {
+      return read_shared_pairs<kIndex, 2>();
+    } else if constexpr (kHasAccess<Function, kIndex, ScoreAccess::kOfKeyInPairs>) {
+      return read_shared_pairs<kIndex, 3>();
     } else {
       return Base::template read<kIndex>();
     }
@@ -110,17 +120,56 @@ struct ScoreIo : GeneralIo<Function, Points> {
   /// Once for all the points that have the same coordinate on kAxis.
   template <int kIndex, int kAxis>
   TREADLE_DEVICE auto read_shared() const {
-    ElementAt<Function, kIndex> values[Points::kCount];
+    using T = ElementAt<Function, kIndex>;
+    constexpr bool kSteps =
+        OperandAt<Function, kIndex>::kRole == Role::kIndex && kIsSame<T, int32_t> && !Points::template kIsOfRows<kAxis>;
+    T values[Points::kCount];
 #pragma unroll
     for (int i = 0; i < Points::kCount; ++i) {
-      const int first = Points::template first_like<kAxis>(i);
-      values[i] = first < i ? values[first] : read_at<kIndex>(this->operands, this->points.template along<kAxis>(i));
+      const int like = Points::template first_like<kAxis>(i);
+      values[i] = like < i ? values[like] : read_at<kIndex>(this->operands, this->points.template along<kAxis>(i));
+      if constexpr (kSteps)
+        values[i] = values[0] + Points::Layout::column_offset(i) * uint32_t(this->operands[kIndex].strides[kAxis]);
     }
     return make_vec<Points::kCount>([&](int i) { return values[i]; });
+  }
+
+  /// Columns beyond the end read the last pair, since reads that have a condition would wait for one another.
+  template <int kIndex, int kAxis>
+  TREADLE_DEVICE auto read_shared_pairs() const {
+    if constexpr (Points::template kIsOfRows<kAxis>) {
+      return read_shared<kIndex, kAxis>();
+    } else {
+      using T = ElementAt<Function, kIndex>;
+      const auto& operand = this->operands[kIndex];
+      Point<4> origin = this->points.template along<kAxis>(0);
+      const uint32_t own = origin.coordinates[kAxis], last = max(this->points.column_count - 1, 0) & ~1;
+      origin.coordinates[kAxis] = 0;
+      const T* start = static_cast<const T*>(operand.pointer()) + origin.offset_in(operand);
+      Vec<T, 2> pairs[Points::kCount / 4];
+#pragma unroll
+      for (int i = 0; i < Points::kCount / 4; ++i)
+        pairs[i] = load_vector<T, 2>(start, min(own + Points::Layout::column_offset(4 * i), last));
+      return make_vec<Points::kCount>([&](int i) { return pairs[i / 4][i % 2]; });
+    }
   }
 };
 
 }  // namespace detail
+
+/// Whether some operand may need a read and an address of its own for each score.
+template <class Function, int kIndex = 0>
+TREADLE_DEVICE constexpr bool reads_each_score() {
+  if constexpr (kIndex == Function::OperandSpecs::kSize) {
+    return false;
+  } else {
+    constexpr Role kRole = OperandAt<Function, kIndex>::kRole;
+    constexpr bool kIsUnshared =
+        kHasAccess<Function, kIndex, GeneralAccess::kElements> || kHasAccess<Function, kIndex, ScoreAccess::kKeyPairs>;
+    return (kIsUnshared && (kRole == Role::kLoad || kRole == Role::kGather)) ||
+           reads_each_score<Function, kIndex + 1>();
+  }
+}
 
 template <class Function>
 TREADLE_DEVICE Scalars evaluate_scalars(const Operands<Function>& operands) {
@@ -141,12 +190,12 @@ TREADLE_DEVICE Vec<float, kCount> rounded_through(const Vec<float, kCount>& valu
 }
 
 /// `points` have the coordinates batch, head, query and key.
-template <class Function, class Points>
+template <class Function, class Points, class First = Vec<float, Points::kCount>>
 TREADLE_DEVICE Vec<float, Points::kCount> evaluate(const Operands<Function>& operands, const Points& points,
-                                                   const Vec<float, Points::kCount>& first = {},
+                                                   const First& first = {},
                                                    const Vec<float, Points::kCount>& second = {},
                                                    const EarlyValues<Points::kCount>& early = {}) {
-  detail::ScoreIo<Function, Points> io{{operands, points}, {first, second}, early, {}};
+  detail::ScoreIo<Function, Points, First> io{{operands, points}, first, second, early, {}};
   Function::run(io);
   return io.result;
 }

@@ -11,16 +11,26 @@ namespace treadle::kernels::attention {
 inline constexpr float kLog2E = 1.44269504089F;
 inline constexpr float kLn2 = 0.69314718056F;
 
-TREADLE_DEVICE int length_of(const Lengths& lengths, int batch) {
-  if (!lengths.values) return lengths.capacity;
-  const int* entry = lengths.values + int64_t(batch) * lengths.stride;
-  int length = ptx::load_global(entry);
-  if (lengths.is_cumulative) length = ptx::load_global(entry + lengths.stride) - length;
-  return min(max(length, 0), lengths.capacity);
-}
+/// A length that has been asked for. Nothing waits for memory before `get`.
+class PendingLength {
+ public:
+  TREADLE_DEVICE PendingLength(const Lengths& lengths, int batch) : end_(lengths.capacity) {
+    const int* entry = lengths.values + int64_t(batch) * lengths.stride;
+    if (lengths.values) end_ = ptx::load_global(entry + (lengths.is_cumulative ? lengths.stride : 0));
+    if (lengths.is_cumulative) start_ = ptx::load_global(entry);
+  }
+
+  TREADLE_DEVICE int get(const Lengths& lengths) const { return min(max(end_ - start_, 0), lengths.capacity); }
+
+ private:
+  int start_ = 0, end_;
+};
+
+TREADLE_DEVICE int length_of(const Lengths& lengths, int batch) { return PendingLength(lengths, batch).get(lengths); }
 
 TREADLE_DEVICE Visibility visibility_of(const Problem& p, int batch) {
-  return p.band.over(length_of(p.queries, batch), length_of(p.keys, batch));
+  const PendingLength queries(p.queries, batch), keys(p.keys, batch);
+  return p.band.over(queries.get(p.queries), keys.get(p.keys));
 }
 
 /// The offset of a sequence's first element, or of a page's.

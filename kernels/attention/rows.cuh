@@ -20,11 +20,11 @@ struct alignas(8) RowSoftmax {
 };
 
 /// Adds the sink. Returns the factor that turns exp(score - max), with the old maximum, into a probability.
-template <bool kHasSoftmax = true>
+template <bool kHasSoftmax = true, bool kMayHaveSink = true>
 TREADLE_DEVICE float complete(const Problem& p, int head, RowSoftmax& softmax) {
   if constexpr (!kHasSoftmax) return 1;
   float decay = 1;
-  if (p.sink.data) {
+  if (kMayHaveSink && p.sink.data) {
     const float logit = sink_of(p, head);
     const RowSoftmax sink{logit, logit == -float_infinity() ? 0.0F : 1.0F};
     const float larger = ptx::max(softmax.max, logit);

@@ -77,6 +77,27 @@ def test_paged_decode_of_mixed_lengths(device, page, band):
     check_forward(device, Problem(**lengths, heads=8, k_heads=2, page=page, sink=True, max_and_sum=True, **band))
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"queries": 1, "keys": 200, "batch": 3, "sink": True},
+        {"queries": [2, 0, 1], "keys": [100, 50, 0], "left": 40, "ragged": True},
+        {"queries": 1, "keys": 3000, "batch": 1, "heads": 3, "k_heads": 1, "scale": -0.1},
+        {"queries": [1, 4] * 20, "keys": list(range(3, 400, 10)), "heads": 24, "k_heads": 12, "ragged": True},
+        {"queries": 1, "keys": [45, 4500, 0], "page": 16, "size": 128, "kv_dtype": E4M3},
+        pytest.param(
+            {"queries": 4, "keys": 99, "size": 176, "v_size": 48, "dtype": FP16, "kv_dtype": E5M2}, marks=slow
+        ),
+        pytest.param({"queries": 2, "keys": [3000, 9], "size": 200, "v_size": 256, "page": 32}, marks=slow),
+        pytest.param({"queries": 3, "keys": 901, "left": 700, "score_mod": SOFT_CAP, "alibi": True}, marks=slow),
+        pytest.param({"queries": 1, "keys": 902, "bias": "bhqk", "dtype": FP16, "out_dtype": FP32}, marks=slow),
+    ],
+)
+@hoppers_plans
+def test_decoding_kernel(device, options):
+    check_forward(device, Problem(**{"heads": 8, "k_heads": 2, "right": 0, "bottom_right": True} | options), "decoding")
+
+
 @slow
 @pytest.mark.parametrize(("page", "size"), [(1, 80), (2, 80), (16, 64), (128, 128)])
 def test_paged_prefill_and_decode_in_one_batch(device, page, size):
@@ -180,7 +201,7 @@ def test_mixed_types(device, types):
         pytest.param({"queries": [200, 1], "keys": [333, 700], "page": 1, "ragged": True, "size": 80}, marks=slow),
         pytest.param({"queries": 70, "keys": 300, "dtype": FP16, "kv_dtype": E5M2}, marks=slow),
         pytest.param({"queries": 1, "keys": 300, "size": 192, "v_size": 256, "score_mod": SOFT_CAP}, marks=slow),
-        pytest.param({"queries": 130, "keys": 300, "size": 256, "blocks": (64, 64)}, marks=slow),
+        pytest.param({"queries": 120, "keys": 300, "size": 256, "blocks": (64, 64)}, marks=slow),
     ],
 )
 @hoppers_plans
@@ -189,19 +210,11 @@ def test_an_fp8_cache_is_widened_in_the_kernel(device, options):
     check_forward(device, Problem(**common | options), "widening")
 
 
-@pytest.mark.parametrize(
-    ("variant", "options"),
-    [
-        ("paired", {"left": 128}),
-        pytest.param("paired", {"size": 128, "dropout": 0.25}, marks=slow),
-        pytest.param("paired", {"queries": [1, 1], "keys": [9000, 70], "page": 16, "size": 128}, marks=slow),
-        pytest.param("192x", {}, marks=slow),
-    ],
-)
+@slow
 @hoppers_plans
-def test_lower_ranked_plans(device, variant, options):
-    common = {"queries": [300, 5], "keys": [400, 129], "heads": 4, "k_heads": 2, "right": 0, "bottom_right": True}
-    check_forward(device, Problem(**common | options), variant)
+def test_tall_tiles(device):
+    problem = Problem([3000, 5], [400, 129], heads=4, k_heads=2, right=0, bottom_right=True)
+    check_forward(device, problem, "192x")
 
 
 @pytest.mark.parametrize(("size", "v_size"), [(64, 64), (5, 131), (576, 512)])

@@ -34,6 +34,15 @@ def test_bands_and_lengths_apply_in_full_blocks_too(device, check, ragged):
     check(device, Problem(**lengths, **band, blocks=(64, 64), map_shape=(1, 2), mask_mod=True, sink=True))
 
 
+@pytest.mark.parametrize("shape", [{"queries": [300, 5], "keys": [450, 129]}, {"queries": 200, "keys": 300}], ids=str)
+@pytest.mark.parametrize("blocks", [(128, 128), pytest.param((64, 64), marks=slow)], ids=str)
+def test_masks_that_heads_share_are_evaluated_once(device, rng, blocks, shape):
+    problem = Problem(**shape, heads=8, k_heads=4, blocks=blocks, map_shape=(1, 2), mask_mod=True, bounds=3)
+    data = Data(problem, rng)
+    data.query_shifts, data.intervals = data.query_shifts[:, :1], data.intervals[:, :1]
+    check_forward(device, problem, data=data)
+
+
 @both_passes
 def test_an_empty_map_gives_zeros(device, check, rng):
     problem = Problem(130, 130, blocks=(128, 128), mask_mod=True, deterministic=True)

@@ -1,4 +1,5 @@
-// Attention on Hopper. Dense, packed, paged, windowed and sparse problems, prefill and decode, all run this kernel.
+// Attention on Hopper. Dense, packed, paged, windowed and sparse problems all run this kernel, unless decode.cuh
+// serves.
 //
 // Config has the sizes of a tile (kRows, kKeys, kFeatures, kValueFeatures), the depths of the pipelines, the element
 // types, the expressions of attention/functions.cuh, and these policies:
@@ -6,7 +7,8 @@
 //   Walk                   BandWalk, BlockMaskWalk or ListedKeyWalk
 //   KeyLoader, ValueLoader ContiguousKeys or PagedKeys
 //   OutputStore            VectorStore, PairStore or ElementStore
-// Where StoredK or StoredV is not K or V, one more warpgroup widens its blocks, into kWideStages stages.
+// Where StoredK or StoredV is not K or V, one more warpgroup widens its blocks, into kWideStages stages. With
+// kHasStorer, a warp of the producer stores the results by TMA, and OutputStore only names their type.
 #pragma once
 
 #include "attention/hopper/forward_consumer.cuh"
@@ -31,6 +33,7 @@ struct Forward {
       ptx::prefetch_tensor_map(p.q_map.map);
       ptx::prefetch_tensor_map(p.k_map.map);
       ptx::prefetch_tensor_map(p.v_map.map);
+      if constexpr (Config::kHasStorer) ptx::prefetch_tensor_map(p.o_map.map);
     }
     publish_barriers();
     ptx::launch_dependents();
@@ -39,9 +42,14 @@ struct Forward {
     const int warpgroup = warpgroup_index();
     if (warpgroup == 0) {
       if constexpr (kSharesRegisters) ptx::shrink_registers<kProducerRegisters>();
-      if (warp == 0) schedule_and_load_keys(p, shared);
-      if (warp == 1) load_values(p, shared);
-      if (warp == 2) load_queries(p, shared);
+      if (warp == 0) load_keys(p, shared);
+      if (warp == 1) {
+        if constexpr (Config::kHasStorer)
+          store_outputs(p, shared);
+        else
+          load_values(p, shared);
+      }
+      if (warp == 2) schedule_and_load_queries(p, shared);
       if (warp == 3) {
         if constexpr (kIsSame<typename Config::KeyLoader, PagedKeys>) prefetch_table(p, p.k.table);
         if constexpr (kIsSame<typename Config::ValueLoader, PagedKeys>) prefetch_table(p, p.v.table);
@@ -69,33 +77,85 @@ struct Forward {
   /// Split tiles read each key once.
   static constexpr auto kKeyHint = Schedule::kSplits ? ptx::CacheHint::kEvictFirst : ptx::CacheHint::kNormal;
 
-  static TREADLE_DEVICE void schedule_and_load_keys(const ForwardLaunch& p, Storage& shared) {
+  /// It runs ahead of the other warps. But a tile from the counter is claimed only just in time, or the blocks would
+  /// not end together.
+  static TREADLE_DEVICE void schedule_and_load_queries(const ForwardLaunch& p, Storage& shared) {
     Schedule schedule(p);
-    for (QueryTile tile = schedule.next(p); tile.blocks > 0; tile = schedule.next(p)) {
-      Walk::prepare(p, tile);
+#pragma unroll 1
+    while (true) {
+      QueryTile tile = schedule.next(p);
+      if (tile.blocks > 0) Walk::prepare(p, tile);
       shared.tiles.send(tile);
+      if (tile.blocks == 0) return;
+      RowRun(p.q_map, p.q, tile.batch, tile.visible.queries)
+          .fill(shared.q_pipe, shared.q, tile.head, tile.first_query, ptx::CacheHint::kEvictFirst);
+      if (p.order.counter) shared.claims.release(shared.claims.wait());
+      schedule.claim(p);
+    }
+  }
+
+  /// And V, if another warp is busy storing.
+  static TREADLE_DEVICE void load_keys(const ForwardLaunch& p, Storage& shared) {
+    constexpr int kBlocksAfterClaim = 3;
+    for (QueryTile tile = shared.tiles.receive(); tile.blocks > 0; tile = shared.tiles.receive()) {
       typename Config::KeyLoader loader(p.k_map, p.k, tile.batch, tile.head, tile.visible.keys);
+      typename Config::ValueLoader values(p.v_map, p.v, tile.batch, tile.head, tile.visible.keys);
       Walk walk(tile);
+#pragma unroll 1
       for (int left = tile.blocks; left > 0; --left) {
-        if (left == 1) schedule.claim(p);
+        if (p.order.counter && left == min(tile.blocks, kBlocksAfterClaim)) {
+          const Stage stage = shared.claims.acquire();
+          if (ptx::elect_one()) shared.claims.commit(stage);
+        }
+        const int key = walk.next(p, tile);
         if constexpr (Storage::kWidensKeys)
-          loader.fill(shared.narrow_k_pipe, shared.narrow_k, walk.next(p, tile), kKeyHint);
+          loader.fill(shared.narrow_k_pipe, shared.narrow_k, key, kKeyHint);
         else
-          loader.fill(shared.k_pipe, shared.k, walk.next(p, tile), kKeyHint);
+          loader.fill(shared.k_pipe, shared.k, key, kKeyHint);
+        if constexpr (Config::kHasStorer) values.fill(shared.v_pipe, shared.v, key, kKeyHint);
       }
     }
-    shared.tiles.send({});
   }
 
   static TREADLE_DEVICE void load_values(const ForwardLaunch& p, Storage& shared) {
     for (QueryTile tile = shared.tiles.receive(); tile.blocks > 0; tile = shared.tiles.receive()) {
       typename Config::ValueLoader loader(p.v_map, p.v, tile.batch, tile.head, tile.visible.keys);
       Walk walk(tile);
+#pragma unroll 1
       for (int left = tile.blocks; left > 0; --left) {
         if constexpr (Storage::kWidensValues)
           loader.fill(shared.narrow_v_pipe, shared.narrow_v, walk.next(p, tile), kKeyHint);
         else
           loader.fill(shared.v_pipe, shared.v, walk.next(p, tile), kKeyHint);
+      }
+    }
+  }
+
+  /// Every instruction that this spares the consumers is one for which the tensor cores would have waited.
+  static TREADLE_DEVICE void store_outputs(const ForwardLaunch& p, Storage& shared) {
+    uint32_t stored = 0;
+    for (QueryTile tile = shared.tiles.receive(); tile.blocks > 0; tile = shared.tiles.receive(), ++stored) {
+      const RowRun run(p.o_map, p.o, tile.batch, tile.visible.queries);
+#pragma unroll 1
+      for (int consumer = 0; consumer < kConsumers; ++consumer) {
+        auto pipe = shared.output_pipes[consumer];
+        pipe.skip(stored);
+        const Stage stage = pipe.wait();
+        if (ptx::elect_one()) {
+          run.store(shared.outputs[consumer], tile.head,
+                    tile.first_query + p.packing.query_of(consumer * kFragmentRows));
+          ptx::bulk_commit();
+        }
+        if (p.stats.data || p.has_row_maxima) {
+#pragma unroll 1
+          for (int first = 0; first < kFragmentRows; first += kWarpThreads) {
+            const int own = first + ptx::lane_index();
+            const Row row = tile.row(p.packing, consumer * kFragmentRows + own);
+            if (row.query < tile.visible.queries) store_statistics(p, row, shared.totals[consumer].load(own));
+          }
+        }
+        ptx::bulk_wait_read<0>();
+        pipe.release(stage);
       }
     }
   }
@@ -114,18 +174,16 @@ struct Forward {
     }
   }
 
-  static TREADLE_DEVICE void load_queries(const ForwardLaunch& p, Storage& shared) {
-    for (QueryTile tile = shared.tiles.receive(); tile.blocks > 0; tile = shared.tiles.receive()) {
-      RowRun(p.q_map, p.q, tile.batch, tile.visible.queries)
-          .fill(shared.q_pipe, shared.q, tile.head, tile.first_query, ptx::CacheHint::kEvictFirst);
-    }
-  }
-
   /// While the lengths are on their way, which takes one trip to memory off the start of a decode step.
   static TREADLE_DEVICE void prefetch_table(const ForwardLaunch& p, const Tokens& table) {
     constexpr int kEntriesPerSector = 8;
-    const int entry = (ptx::block_index() * kWarpThreads + ptx::lane_index()) * kEntriesPerSector;
-    if (entry < p.table_entries) ptx::prefetch_l2(static_cast<const int*>(table.data) + entry);
+    constexpr int kRounds = 4;
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      const int sector = (round * ptx::block_count() + ptx::block_index()) * kWarpThreads + ptx::lane_index();
+      const int entry = sector * kEntriesPerSector;
+      if (entry < p.table_entries) ptx::prefetch_l2(static_cast<const int*>(table.data) + entry);
+    }
   }
 };
 

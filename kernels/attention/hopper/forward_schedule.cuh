@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/hopper/items.cuh"
+#include "attention/rows.cuh"
 
 namespace treadle::kernels::attention::hopper {
 
@@ -14,6 +15,10 @@ struct alignas(16) QueryTile {
   Visibility visible;  ///< Its queries end with the tile's.
   int top_key;         ///< The first key of the highest block, where the walk starts.
   int slot;            ///< Where a part of a split tile goes.
+
+  TREADLE_DEVICE Row row(const Packing& packing, int index) const {
+    return {batch, head + packing.head_of(index), first_query + packing.query_of(index)};
+  }
 
   TREADLE_DEVICE void see_nothing() {
     blocks = 1;
@@ -42,20 +47,37 @@ class WholeTiles {
   TREADLE_DEVICE void claim(const ForwardLaunch& p) { queue_.claim(p.order); }
 
   TREADLE_DEVICE QueryTile next(const ForwardLaunch& p) {
-    const int size = Config::kRows >> p.packing.log2;
-    const Item item = queue_.find(p.order, p.batches, p.queries, size);
+    const Item item = queue_.find(p.order, p.batches, p.queries, size(p));
     if (item.batch < 0) return {};
-    const bool later_cost_more = p.band.right <= p.band.left;
+    const int head = item.head * p.packing.heads;
     const Visibility visible = visibility_of(p, item.batch);
-    // The tile that is not full goes where it is cheapest.
-    const int spare = later_cost_more ? (item.blocks * size - visible.queries) & -p.query_alignment : 0;
-    const int first = (later_cost_more ? item.blocks - 1 - item.rank : item.rank) * size - spare;
-    QueryTile tile = tile_for<Config::kKeys>(p, item.batch, visible, {max(first, 0), first + size});
-    tile.head = item.head * p.packing.heads;
+    const Range queries = queries_at(p, visible, surveyed_rank(p, item, head), item.blocks);
+    QueryTile tile = tile_for<Config::kKeys>(p, item.batch, visible, queries);
+    tile.head = head;
     return tile;
   }
 
+  static TREADLE_DEVICE int count(const ForwardLaunch& p, int queries) { return ceil_div(queries, size(p)); }
+
+  static TREADLE_DEVICE Range queries_at(const ForwardLaunch& p, const Visibility& visible, int rank, int tiles) {
+    const bool later_cost_more = p.band.right <= p.band.left;
+    // The tile that is not full goes where it is cheapest.
+    const int spare = later_cost_more ? (tiles * size(p) - visible.queries) & -p.query_alignment : 0;
+    const int first = (later_cost_more ? tiles - 1 - rank : rank) * size(p) - spare;
+    return {max(first, 0), first + size(p)};
+  }
+
  private:
+  static TREADLE_DEVICE int size(const ForwardLaunch& p) { return Config::kRows >> p.packing.log2; }
+
+  /// Before the tail, neighbours stay together, as they share keys.
+  static TREADLE_DEVICE int surveyed_rank(const ForwardLaunch& p, const Item& item, int head) {
+    const int place = item.rank - max(item.blocks - Survey::kSortedTiles, 0);
+    if (!p.survey.ranks || !item.is_in_tail || place < 0) return item.rank;
+    const int sequence = min(item.batch, p.lists.batches - 1) * p.lists.heads + head / p.block_map.group;
+    return ptx::load_global(p.survey.ranks + sequence * Survey::kSortedTiles + place);
+  }
+
   ItemQueue queue_;
 };
 

@@ -47,6 +47,7 @@ struct Item {
   int batch;  ///< -1 when none is left.
   int head;
   int rank, blocks;  ///< Which of the head's blocks it is, in the order in which they are handed out.
+  bool is_in_tail;
 };
 
 class ItemQueue {
@@ -56,8 +57,7 @@ class ItemQueue {
     if (order.counter) {
       if (ptx::lane_index() == 0) position_ = ptx::atomic_add(order.counter, 1);
     } else {  // Back and forth, so that no block always gets the costliest of a round.
-      const int blocks = ptx::block_count();
-      position_ = (position_ / blocks + 1) * 2 * blocks - 1 - position_;
+      position_ = ++round_ * 2 * ptx::block_count() - 1 - position_;
     }
   }
 
@@ -67,7 +67,7 @@ class ItemQueue {
       const int blocks = ceil_div(lengths.capacity, block_tokens);
       if (position >= batches * order.heads * blocks) return {-1};
       const Item item = within(order, position, batches * order.heads, blocks, order.tail);
-      return {item.head / order.heads, item.head % order.heads, item.rank, blocks};
+      return {item.head / order.heads, item.head % order.heads, item.rank, blocks, item.is_in_tail};
     }
     const auto place = cursor_.seek(
         position, batches, [&](int batch) { return order.heads * ceil_div(length_of(lengths, batch), block_tokens); });
@@ -79,8 +79,13 @@ class ItemQueue {
 
  private:
   static TREADLE_DEVICE Item within(const ItemOrder& order, int position, int heads, int blocks, int tail) {
-    const int body = heads - min(ceil_div(tail, blocks), heads);
+    const int body = tail == 0 ? heads : heads - min(ceil_div(tail, blocks), heads);
     const bool in_tail = position >= body * blocks;
+    if (order.section == 1 && order.train == 1) {  // What follows comes to this, with three divisions more.
+      const uint32_t offset = position - (in_tail ? body * blocks : 0), period = in_tail ? heads - body : blocks;
+      const int round = offset / period, place = offset % period;
+      return {0, in_tail ? body + place : round, in_tail ? round : place, blocks, in_tail};
+    }
     const int first = in_tail ? body : position / (order.section * blocks) * order.section;
     const int count = in_tail ? heads - body : min(order.section, body - first);
     const int train = in_tail ? order.train : 1;
@@ -88,10 +93,11 @@ class ItemQueue {
     const int rank = position / (count * train) * train;
     const int width = min(train, blocks - rank);
     position -= rank * count;
-    return {0, first + position / width, rank + position % width, blocks};
+    return {0, first + position / width, rank + position % width, blocks, in_tail};
   }
 
   int position_ = ptx::block_index();
+  int round_ = 0;
   BatchCursor cursor_;
 };
 

@@ -29,7 +29,7 @@ class RowRun {
   }
 
   template <class Tile>
-  TREADLE_DEVICE void store(Tile tile, int head, int row, int first_feature) const {
+  TREADLE_DEVICE void store(Tile tile, int head, int row, int first_feature = 0) const {
     tma::store(tile, map_.map, {first_feature, head, first_row_ + row, shift_, ClippedMap::kRows});
   }
 
@@ -88,7 +88,7 @@ class PagedKeys {
     if (ptx::elect_one()) ptx::mbarrier_arrive_expect_bytes(stage.full, Tile::kBytes);
     ptx::sync_warp();
     while (row < Tile::kRows) {
-      const int in_page = (first_key + row) % tensor_.page_size;
+      const int in_page = map_.page_rows.remainder(first_key + row);
       const int live = min(max(keys_ - (first_key + row - in_page), 0), tensor_.page_size);
       const Tile piece{tiles[stage].address + row * Tile::kSwizzle};
       RowRun(map_, tensor_, page, first_key + row < keys_ ? live : 0).load(piece, head_, in_page, stage.full, hint);
@@ -102,7 +102,7 @@ class PagedKeys {
   template <class Tile>
   TREADLE_DEVICE int page_of(int first_key, int row) const {
     if (first_key < 0 || row >= Tile::kRows || first_key + row >= keys_) return 0;
-    return ptx::load_global(table_ + (first_key + row) / tensor_.page_size * tensor_.table.token_stride);
+    return ptx::load_global(table_ + map_.page_rows.quotient(first_key + row) * tensor_.table.token_stride);
   }
 
   const ClippedMap& map_;

@@ -2,8 +2,7 @@
 #pragma once
 
 #include "attention/functions.cuh"
-#include "attention/hopper/params.h"
-#include "attention/rows.cuh"
+#include "attention/hopper/row_parts.cuh"
 
 namespace treadle::kernels::attention::hopper {
 
@@ -29,17 +28,20 @@ struct Merge {
     if (row.query >= tile.queries) return;
     const Scalars scalars = evaluate_scalars(params.scalars);
     Extremes extremes;
+    constexpr int kWidth = RowPart::kWidth;
     for (int feature = ptx::lane_index() * kWidth; feature < p.value_features; feature += kWarpThreads * kWidth) {
-      Sums sums{};
-      const RowSoftmax keys_only = add_pieces(p, owner, tile.pieces, index, feature, sums);
-      RowSoftmax total = keys_only;
+      const RowPart sum = add_parts<kInFlight>(tile.pieces, [&](int piece) {
+        const int64_t at = (2 * (owner + piece * p.split.lanes) + (piece == 0)) * p.split.rows + index;
+        return load_part(p.split, at, at * p.value_features + feature);
+      });
+      RowSoftmax total = sum.softmax;
       const float factor = complete<Config::kHasSoftmax>(p, row.head, total);
-      extremes.add_row(keys_only, factor);
+      extremes.add_row(sum.softmax, factor);
       if (feature == 0) store_statistics(p, row, total);
       const int64_t start = row_of(p.o, row.batch, row.head, row.query);
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) {
-        const float value = sums[i] * factor * scalars.kept_scale;
+        const float value = sum.sums[i] * factor * scalars.kept_scale;
         extremes.add_output(value);
         store_feature<typename Config::O>(p.o, start, feature + i, value * scalars.output_scale);
       }
@@ -48,41 +50,7 @@ struct Merge {
   }
 
  private:
-  static constexpr int kWidth = 4;
   static constexpr int kInFlight = 8;
-  using Sums = Vec<float, kWidth>;
-
-  static TREADLE_DEVICE RowSoftmax add_pieces(const ForwardLaunch& p, int owner, int pieces, int row, int feature,
-                                              Sums& sums) {
-    RowSoftmax total{-float_infinity(), 0};
-    for (int first = 0; first < pieces; first += kInFlight) {
-      RowSoftmax parts[kInFlight];
-      Sums part_sums[kInFlight];
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        const int piece = first + i;
-        const int64_t at = (2 * (owner + piece * p.split.lanes) + (piece == 0)) * p.split.rows + row;
-        parts[i] = {-float_infinity(), 0};
-        part_sums[i] = {};
-        if (piece >= pieces) continue;
-        parts[i] = ptx::load_global(reinterpret_cast<const RowSoftmax*>(p.split.softmax) + at);
-        part_sums[i] = load_vector<float, kWidth>(p.split.sums, at * p.value_features + feature);
-      }
-      float largest = total.max;
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) largest = ptx::max(largest, parts[i].max);
-      const float decay = total.decay_to(largest);
-      total = {largest, total.sum * decay};
-      sums = apply<function::Mul>(sums, splat(decay));
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        const float weight = parts[i].decay_to(largest);
-        total.sum += weight * parts[i].sum;
-        sums = make_vec<kWidth>([&](int j) { return ptx::fma(weight, part_sums[i][j], sums[j]); });
-      }
-    }
-    return total;
-  }
 };
 
 }  // namespace treadle::kernels::attention::hopper

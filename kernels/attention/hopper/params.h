@@ -20,6 +20,7 @@ struct ClippedMap {
   TensorMap map;
   int shift_log2;  ///< Of the elements in one step of `shift`.
   int box_rows;
+  Divisor page_rows;
 };
 
 /// Work is cut into items: a block of tokens in one of `heads` heads, or groups of heads, of one batch entry. A head's
@@ -113,8 +114,23 @@ struct ListProblem : Problem {
   BlockLists lists;
 };
 
+/// What survey.cuh leaves for the forward kernel.
+struct Survey {
+  static constexpr int kThreads = 256;
+  static constexpr int kSortedTiles = kThreads;
+  static constexpr int kShares = 8;     ///< So many warpgroups evaluate the masks of the same queries.
+  static constexpr int kRowBytes = 16;  ///< Of one query's mask in one block of keys.
+
+  /// For each head of the lists: the ranks of its last kSortedTiles tiles, from the longest list down.
+  int* ranks;
+  /// [mask_batches, key_blocks, queries, the lanes of a row], where the lists have a partial step.
+  uint32_t* mask_bits;
+  int mask_batches, key_blocks;
+  int first_claim;  ///< What it sets ItemOrder::counter to.
+};
+
 struct ForwardLaunch : ForwardProblem {
-  ClippedMap q_map, k_map, v_map;
+  ClippedMap q_map, k_map, v_map, o_map;
   ItemOrder order;
   SplitWorkspace split;
   Packing packing;
@@ -123,6 +139,43 @@ struct ForwardLaunch : ForwardProblem {
   int key_alignment;    ///< A power of two that divides the first key of every block.
   bool tracks_maxima;   ///< An output depends on each row's largest score.
   BlockLists lists;
+  Survey survey;
+};
+
+/// Each of the first blocks prefetches a chunk of an early page of one sequence. All that takes is together here, since
+/// the first read of each part of a kernel's parameter is slow.
+struct EarlyPages {
+  const int *lengths, *k_table, *v_table;
+  const char *k, *v;
+  Divisor batches;
+  int blocks;
+  int table_pitch, page_keys;
+  int page_pitch, chunk_bytes;  ///< In bytes.
+  int chunks_log2;              ///< In a page.
+};
+
+struct DecodeLaunch : ForwardProblem {
+  static constexpr int kStepSide = 16;  ///< The keys of a step, and the most rows of a tile.
+  static constexpr int kSmallBytesPerWarp = 4096;
+  static constexpr int kMergeThreads = 128;
+  static constexpr int kMergedFeatures = 128;
+
+  Packing packing;
+  int rows;       ///< Of a tile.
+  int team_log2;  ///< Of the warps in a team.
+  int key_alignment;
+  int table_sectors;  ///< That each page table is known to have.
+  EarlyPages early;
+  Divisor head_groups;
+  Divisor groups[2], page_rows[2];  ///< Of K and of V.
+  /// So many neighbouring teams take the same keys of neighbouring heads, and a share is the work of those.
+  Divisor lanes, shares;
+  int tiles_per_lane;  ///< In one batch entry.
+  struct {
+    float *softmax, *sums;  ///< As in SplitWorkspace.
+  } parts;
+
+  TREADLE_HOST_DEVICE int round_log2() const { return 4 + team_log2; }
 };
 
 inline constexpr int kBackwardKeys = 128;

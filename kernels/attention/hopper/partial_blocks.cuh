@@ -1,6 +1,7 @@
 // What the mask function and the intervals keep of a warpgroup's scores.
 #pragma once
 
+#include "attention/hopper/params.h"
 #include "attention/hopper/scores.cuh"
 #include "attention/sparsity.cuh"
 
@@ -62,23 +63,42 @@ TREADLE_DEVICE Mask<kColumns> interval_mask(const Intervals& intervals, const Pa
   return mask;
 }
 
-/// Whole warps call this.
-template <class Config, int kColumns, class Params, class Points>
+/// Whole warps call this. The mask function's reads for kAtOnce columns are in flight together, if they are few enough
+/// for the registers.
+template <class Config, int kColumns, int kAtOnce = 32, class Params, class Points>
 TREADLE_DEVICE Mask<kColumns> partial_mask(const Params& params, const Points& points) {
   Mask<kColumns> mask;
   if constexpr (kIsGiven<typename Config::Mask>) {
+    constexpr bool kIsWide = !reads_each_score<typename Config::Mask>() && kColumns % kAtOnce == 0;
+    constexpr int kWidth = kIsWide ? kAtOnce : kPatchColumns, kUnrolled = kIsWide ? 1 : 2;
     mask = Mask<kColumns>::of_nothing();
-#pragma unroll 2  // Or its loads would all be in flight at once, which the registers do not hold.
-    for (int patch = 0; patch < kColumns / kPatchColumns; ++patch) {
-      const Patch kept = evaluate(params.mask, points.at(patch));
-      auto bits = Mask<kPatchColumns>::of_nothing();
+#pragma unroll kUnrolled
+    for (int part = 0; part < kColumns / kWidth; ++part) {
+      const auto kept = evaluate(params.mask, points.template at<kWidth>(part));
+      auto bits = Mask<kWidth>::of_nothing();
 #pragma unroll
-      for (int i = 0; i < Patch::kCount; ++i) bits.keep_if(i, kept[i] != 0);
-      mask.insert(patch, bits);
+      for (int i = 0; i < kWidth / 2; ++i) bits.keep_if(i, kept[i] != 0);
+      mask.insert(part, bits);
     }
   }
   if constexpr (Config::kHasIntervals) mask = mask & interval_mask<kColumns>(params.fixed.intervals, points);
   return mask;
+}
+
+/// This lane's word of Survey::mask_bits.
+template <int kKeys>
+TREADLE_DEVICE uint32_t* mask_bits_at(const ForwardLaunch& p, const PatchPoints<RowsAre::kQueries>& points, int query) {
+  const int64_t block = int64_t{min(points.batch, p.survey.mask_batches - 1)} * p.survey.key_blocks +
+                        uint32_t(points.first_column) / kKeys;
+  return p.survey.mask_bits + (block * p.queries.capacity + query) * kLanesPerRow + ptx::lane_index() % kLanesPerRow;
+}
+
+template <int kKeys>
+TREADLE_DEVICE Mask<kKeys> surveyed_mask(const ForwardLaunch& p, const PatchPoints<RowsAre::kQueries>& points) {
+  const auto bits = [&](int query) {
+    return ptx::load_global(mask_bits_at<kKeys>(p, points, min(query, points.row_count - 1)));
+  };
+  return Mask<kKeys>::of_bits(bits(points.rows[0]), bits(points.rows[1]));
 }
 
 }  // namespace treadle::kernels::attention::hopper

@@ -41,6 +41,15 @@ class Mask {
     }
   }
 
+  static TREADLE_DEVICE Mask of_bits(uint32_t first_row, uint32_t second_row) {
+    static_assert(kWords == 1);
+    Mask mask;
+    mask.bits_[0][0] = first_row;
+    mask.bits_[1][0] = second_row;
+    return mask;
+  }
+  TREADLE_DEVICE uint32_t bits(int half) const { return bits_[half][0]; }
+
   static TREADLE_DEVICE Mask of_nothing() {
     return Mask{} ^ Mask {};
   }
@@ -53,11 +62,15 @@ class Mask {
     bits_[Accumulator<kColumns>::row_half(i)][place_of(i) / 32] |= uint32_t(is_kept) << place_of(i) % 32;
   }
 
-  /// Adds what `patch` keeps as columns 16 * index and on. The index need not be a constant.
-  TREADLE_DEVICE void insert(int index, const Mask<16>& patch) {
+  /// Adds what `part` keeps as columns kWidth * index and on. The index need not be a constant.
+  template <int kWidth>
+  TREADLE_DEVICE void insert(int index, const Mask<kWidth>& part) {
+    constexpr int kBits = kWidth / kLanesPerRow, kPerWord = 32 / kBits;
 #pragma unroll
-    for (int i = 0; i < 2 * kWords; ++i)
-      bits_[i % 2][i / 2] |= kWords == 1 || index / 8 == i / 2 ? patch.bits_[i % 2][0] << index % 8 * 4 : 0;
+    for (int i = 0; i < 2 * kWords; ++i) {
+      bits_[i % 2][i / 2] |=
+          kWords == 1 || index / kPerWord == i / 2 ? part.bits_[i % 2][0] << index % kPerWord * kBits : 0;
+    }
   }
 
   TREADLE_DEVICE void flip_before(int half, int column) {
@@ -111,6 +124,25 @@ class Mask {
 inline constexpr int kPatchColumns = 16;
 using Patch = Vec<float, kPatchColumns / 2>;
 
+/// Products times their scale. A function that begins by scaling them again, as a soft cap does, multiplies only once.
+struct Scaled : Patch {
+  Patch products;
+  float scale;
+
+  TREADLE_DEVICE Scaled(const Patch& given, float factor)
+      : Patch(kernels::apply<function::Mul>(given, splat(factor))), products(given), scale(factor) {}
+};
+
+using kernels::apply;
+
+template <class Function>
+TREADLE_DEVICE auto apply(const Scaled& scores, const Vec<float, 1>& other) {
+  if constexpr (kIsSame<Function, function::Mul>)
+    return apply<Function>(scores.products, splat(scores.scale * other[0]));
+  else
+    return apply<Function>(static_cast<const Patch&>(scores), other);
+}
+
 template <int kColumns>
 TREADLE_DEVICE Patch patch_of(const Accumulator<kColumns>& scores, int patch) {
   return make_vec<Patch::kCount>([&](int i) { return scores[patch * Patch::kCount + i]; });
@@ -134,10 +166,10 @@ TREADLE_DEVICE RegisterOperand<T, kColumns> to_operand_through(Accumulator<kColu
 enum class RowsAre { kQueries, kKeys };
 
 /// Where the elements of a patch lie among all scores.
-template <RowsAre kRowsAre>
+template <RowsAre kRowsAre, int kColumns = kPatchColumns>
 struct PatchPoints {
-  static constexpr int kCount = Patch::kCount;
-  using Layout = Accumulator<kPatchColumns>;
+  static constexpr int kCount = kColumns / 2;
+  using Layout = Accumulator<kColumns>;
   using Drawn = Conditional<kRowsAre == RowsAre::kQueries, RandomWords, uint32_t>;
 
   int batch;
@@ -145,10 +177,9 @@ struct PatchPoints {
   int first_column;
   int row_count, column_count;
 
-  TREADLE_DEVICE PatchPoints at(int patch) const {
-    PatchPoints moved = *this;
-    moved.first_column += patch * kPatchColumns;
-    return moved;
+  template <int kWidth = kPatchColumns>
+  TREADLE_DEVICE PatchPoints<kRowsAre, kWidth> at(int patch) const {
+    return {batch, {heads[0], heads[1]}, {rows[0], rows[1]}, first_column + patch * kWidth, row_count, column_count};
   }
 
   TREADLE_DEVICE Point<4> operator[](int i) const {

@@ -16,6 +16,7 @@ struct ScaledExponent {
   TREADLE_DEVICE float operator()(float value, float reference) const {
     return ptx::fma(value, to_log2, -reference * to_log2);
   }
+  static TREADLE_DEVICE bool is_scalable(const float (&)[2]) { return true; }
 };
 
 /// For a function's scores, which may be as low as -FLT_MAX throughout a row: only the difference is safe to scale.
@@ -23,6 +24,14 @@ struct NaturalExponent {
   static constexpr float to_log2 = kLog2E;
 
   TREADLE_DEVICE float operator()(float value, float reference) const { return (value - reference) * kLog2E; }
+  /// Whether a ScaledExponent would do as well, for the whole warp.
+  static TREADLE_DEVICE bool is_scalable(const float (&references)[2]) {
+    return ptx::vote_all(ptx::abs(references[0]) + ptx::abs(references[1]) < 256);
+  }
+};
+
+struct NoPause {
+  TREADLE_DEVICE void operator()(float (&)[2]) const {}
 };
 
 /// Exponentials are taken relative to a reference for each row. It need not be the row's maximum, only near enough for
@@ -38,26 +47,29 @@ class OnlineSoftmax {
 
  public:
   /// Fills `probabilities` with `weigh(patch, exponentials)`. `sums` are the earlier blocks' P V. With `is_exact`, the
-  /// references are the maxima.
-  template <class Exponent, class Sums, class Weigh>
+  /// references are the maxima. `pause(sums)` is called once: between the first try's exponentials and their sums.
+  template <class Exponent, class Sums, class Weigh, class Pause = NoPause>
   TREADLE_DEVICE void add(const Scores& scores, Exponent exponent, bool is_first, bool is_exact, Operand& probabilities,
-                          Sums& sums, Weigh weigh) {
+                          Sums& sums, Weigh weigh, Pause pause = {}) {
     if (is_first) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) reference_[half] = sum_[half] = peak_[half] = 0;
     }
-    float added[2];
+    float added[2] = {};
     bool is_near = false;
-    if (!is_exact && (kGuessesFirst || !is_first)) {
-      exponentiate(scores, exponent, reference_, probabilities, added, weigh);
+    if (!is_exact && (kGuessesFirst || !is_first) && exponent.is_scalable(reference_)) {
+      exponentiate(scores, ScaledExponent{exponent.to_log2}, reference_, probabilities, added, weigh, pause);
       wgmma::pin(probabilities);
       is_near = ptx::vote_all(added[0] + added[1] < kLargestSum);  // False for a reference of -inf too.
       if constexpr (kGuessesFirst) is_near &= !is_first | (is_substantial(added[0]) & is_substantial(added[1]));
+    } else {
+      pause(added);
     }
+    if constexpr (!kIsSame<Pause, NoPause>) ptx::sync_warp();  // Or the kernel loses its uniform registers.
     if (!is_near) {
       float finite[2];
       raise_references(scores, exponent.to_log2, is_first, sums, finite);
-      exponentiate(scores, exponent, finite, probabilities, added, weigh);
+      exponentiate(scores, exponent, finite, probabilities, added, weigh, NoPause{});
     }
     sum_[0] += added[0];
     sum_[1] += added[1];
@@ -95,18 +107,31 @@ class OnlineSoftmax {
     return ((lanes | lanes >> 2) & kFirstLanes) == kFirstLanes;
   }
 
-  template <class Exponent, class Weigh>
+  template <class Exponent, class Weigh, class Pause>
   static TREADLE_DEVICE void exponentiate(const Scores& scores, Exponent exponent, const float (&references)[2],
-                                          Operand& probabilities, float (&added)[2], Weigh weigh) {
+                                          Operand& probabilities, float (&added)[2], Weigh weigh, Pause pause) {
+    constexpr bool kPauses = !kIsSame<Pause, NoPause>;
+    const auto powers_of = [&](int patch) {
+      return make_vec<Patch::kCount>([&](int i) {
+        return ptx::exp2_approx(exponent(scores[patch * Patch::kCount + i], references[Scores::row_half(i)]));
+      });
+    };
+    Patch early[Operand::kSteps];
+    added[0] = added[1] = -0.0F;
+    if constexpr (kPauses) {
+#pragma unroll
+      for (int patch = 0; patch < Operand::kSteps; ++patch) {
+        early[patch] = powers_of(patch);
+#pragma unroll
+        for (float& power : early[patch].values) ptx::pin(power);
+      }
+      pause(added);
+    }
 #pragma unroll
     for (int patch = 0; patch < Operand::kSteps; ++patch) {
-      Patch powers = patch_of(scores, patch);
+      Patch powers = kPauses ? early[patch] : powers_of(patch);
 #pragma unroll
-      for (int i = 0; i < Patch::kCount; ++i) {
-        const int half = Scores::row_half(i);
-        powers[i] = ptx::exp2_approx(exponent(powers[i], references[half]));
-        added[half] = patch == 0 && i == 2 * half ? powers[i] : added[half] + powers[i];
-      }
+      for (int i = 0; i < Patch::kCount; ++i) added[Scores::row_half(i)] += powers[i];
       powers = weigh(patch, powers);
 #pragma unroll
       for (int i = 0; i < 4; ++i) probabilities.steps[patch][i] = ptx::pack<T>(powers[2 * i], powers[2 * i + 1]);

@@ -48,7 +48,7 @@ class Band : ForwardConsumer<Config, Config::Schedule::kSplits, ForwardStorage<C
     this->find_unmasked(tile);
     // A second try needs the scores beside their probabilities, which the largest tiles hold only for their last band.
     constexpr bool kIsCramped = Config::kRows > kFragmentRows && Config::kValueFeatures + Config::kKeys >= 192;
-    Base::exponentiate(tile, walk, is_first, kIsCramped && this->index_ == 0);
+    Base::exponentiate(tile, this->find_removals(tile, walk), is_first, kIsCramped && this->index_ == 0);
   }
 
   TREADLE_DEVICE void end(const QueryTile& tile) {

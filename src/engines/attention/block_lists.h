@@ -18,6 +18,7 @@ class BlockListPlan {
 
   BlockListPlan(const Attention& anchor, Shape shape, Scratch& scratch);
 
+  const hopper::BlockLists& sizes() const { return sizes_; }
   void fill(Binder& binder, hopper::BlockLists& member) const;
   KernelCall call(const Attention& anchor) const;
 

@@ -6,6 +6,7 @@
 
 #include "engines/attention/block_lists.h"
 #include "engines/attention/plan.h"
+#include "engines/attention/survey.h"
 
 namespace treadle::attention {
 namespace {
@@ -34,7 +35,10 @@ class ForwardPlan {
     packing_ = choose_packing(anchor_);
     tiling_ = family.choose_tiling(anchor_, variant, target);
     tiles_ = tile_count(anchor_, packing_, tiling_.rows);
-    if (anchor_.block_map) lists_.emplace(anchor_, BlockListPlan::Shape{most_queries(anchor_), tiling_.keys}, scratch_);
+    if (anchor_.block_map) {
+      lists_.emplace(anchor_, BlockListPlan::Shape{most_queries(anchor_), tiling_.keys}, scratch_);
+      if (tiles_ > resident_blocks(target)) survey_.emplace(anchor_, lists_->sizes(), tiling_, scratch_);
+    }
     if (should_split(target)) {
       tiling_ = family.for_splitting(tiling_);
       plan_split(target);
@@ -60,7 +64,7 @@ class ForwardPlan {
   std::vector<Action> emit() const {
     std::vector<Action> actions = preliminaries(anchor_);
     if (certain_amax_) actions.emplace_back(Fill{certain_amax_->address(), 1, std::bit_cast<uint32_t>(1.0F)});
-    if (counter_) actions.emplace_back(Fill{*counter_, 1, static_cast<uint32_t>(blocks_)});
+    if (counter_ && !survey_) actions.emplace_back(Fill{*counter_, 1, static_cast<uint32_t>(blocks_)});
     scratch_.append_copies(actions);
     if (lists_) actions.emplace_back(lists_->call(anchor_));
 
@@ -69,11 +73,13 @@ class ForwardPlan {
     Binder binder(params);
     fill(binder, params, store);
     const Arguments without_maps = binder.arguments();
+    if (survey_) actions.emplace_back(survey_->call(anchor_, without_maps));
     family_.bind_loads(binder, params, anchor_, tiling_);
 
     Functions functions = Functions::of(anchor_);
     functions.takes_key_pairs = functions.shares_reads = true;
     functions.fetches_bias = tiling_.has_bias;
+    if (has_mask_bits()) functions.mask = nullptr;
     StructWriter config = configuration(store);
     const BlockSize block = family_.block_size(tiling_);
     actions.emplace_back(
@@ -100,6 +106,7 @@ class ForwardPlan {
     return anchor_.probability_amax && !split_ && !anchor_.weight && !anchor_.drop_probability;
   }
 
+  bool has_mask_bits() const { return survey_ && survey_->stores_masks(); }
   int resident_blocks(const Target& target) const { return target.sm_count * tiling_.blocks_per_sm; }
   int64_t head_groups() const { return anchor_.heads() / packing_.heads; }
 
@@ -121,7 +128,12 @@ class ForwardPlan {
     const bool may_be_unequal = anchor_.keys.values && anchor_.batches() > 1 && tiling_.consumers() == 1;
     if (may_be_unequal && tile > 3 * kMergeMicroseconds) return true;
     const double rounds = static_cast<double>(tiles_) / target.sm_count;
-    const double memory = std::min(key_bytes(), tile_bytes * static_cast<double>(tiles_)) / kBytesPerMicrosecond;
+    // Tiles that share keys read them at different times, and so mostly from memory again unless L2 holds them all.
+    constexpr double kShareReadAgain = 0.8;
+    const double bytes = tile_bytes * static_cast<double>(tiles_);
+    const bool fits_l2 = key_bytes() <= static_cast<double>(target.l2_bytes) / 2;
+    const double memory =
+        std::max(std::min(key_bytes(), bytes), fits_l2 ? 0 : kShareReadAgain * bytes) / kBytesPerMicrosecond;
     return std::max(rounds * tile, memory) + kMergeMicroseconds < std::ceil(rounds) * tile;
   }
 
@@ -147,14 +159,12 @@ class ForwardPlan {
   void plan_order(const Target& target) {
     constexpr int kTailRounds = 3;
     blocks_ = std::min<int64_t>(resident_blocks(target), tiles_);
-    const bool has_ramp = std::max(anchor_.band.left, anchor_.band.right) >= anchor_.keys.capacity &&
-                          std::min(anchor_.band.left, anchor_.band.right) < anchor_.keys.capacity;
     const bool is_predictable = !anchor_.has_lengths() && !skips_blocks(anchor_);
 
     if (!family_.is_persistent) {
-      tail_ = is_predictable && !has_ramp ? 0 : kTailRounds * blocks_;
+      tail_ = is_predictable && !has_ramp(anchor_) ? 0 : kTailRounds * blocks_;
       blocks_ = tiles_;
-    } else if (is_predictable && !has_ramp) {
+    } else if (is_predictable && !has_ramp(anchor_)) {
       tail_ = 0;
     } else if (tiles_ == blocks_ || (is_predictable && key_bytes() <= static_cast<double>(target.l2_bytes) / 2)) {
       tail_ = tiles_;
@@ -180,21 +190,17 @@ class ForwardPlan {
       params.split.lanes = split_->lanes;
     }
     if (lists_) lists_->fill(binder, params.lists);
+    if (survey_) survey_->fill(binder, params.survey, blocks_);
     params.packing = packing_;
     params.query_alignment = skips_blocks(anchor_) ? device::kMaskBlock : kWarpgroupRows >> packing_.log2;
     params.key_alignment = anchor_.block_mask                                ? tiling_.keys
                            : anchor_.drop_probability                        ? device::Dropout::kTile
                            : anchor_.score || anchor_.weight || anchor_.mask ? kBiasVector
                                                                              : 1;
-    params.table_entries = std::numeric_limits<int>::max();
+    params.table_entries = table_entries(anchor_);
     for (const TokenTensor* tensor : {&anchor_.k, &anchor_.v}) {
-      if (!tensor->page_table) continue;
-      const View& table = tensor->page_table->view;
-      const int64_t entries = tensor->page_table->offsets ? 0 : span_of(table.dims, table.strides);
-      params.table_entries = static_cast<int>(std::min<int64_t>(params.table_entries, entries));
-      params.key_alignment = std::max(params.key_alignment, piece_rows(*tensor, tiling_.keys));
+      if (tensor->page_table) params.key_alignment = std::max(params.key_alignment, piece_rows(*tensor, tiling_.keys));
     }
-
     params.tracks_maxima = params.has_row_maxima || (anchor_.probability_amax && !notes_peaks());
   }
 
@@ -203,13 +209,15 @@ class ForwardPlan {
     StructWriter config("Config");
     config.type("Q", anchor_.q.view.dtype).type("StoredK", anchor_.k.view.dtype).type("StoredV", anchor_.v.view.dtype);
     config.type("K", tiling_.widens_keys ? type_ : anchor_.k.view.dtype).type("V", type_);
-    config.constant("kWideStages", tiling_.wide_stages);
+    config.constant("kWideStages", tiling_.wide_stages).constant("kHasStorer", tiling_.storer_bytes > 0);
+    config.constant("kHasSink", anchor_.sink.has_value());
     config.constant("kRows", tiling_.rows).constant("kKeys", tiling_.keys);
     config.constant("kFeatures", tiling_.features).constant("kValueFeatures", tiling_.value_features);
     config.constant("kStages", tiling_.stages).constant("kQueryStages", tiling_.query_stages);
-    config.constant("kHoldsQueries", tiling_.holds_queries).constant("kBlocksPerSm", tiling_.blocks_per_sm);
+    config.constant("kHeldFeatures", tiling_.held_features).constant("kBlocksPerSm", tiling_.blocks_per_sm);
     config.constant("kHasBias", tiling_.has_bias).constant("kHasSoftmax", anchor_.has_softmax);
-    config.constant("kHasIntervals", anchor_.key_intervals.has_value());
+    config.constant("kHasIntervals", anchor_.key_intervals && !has_mask_bits())
+        .constant("kHasMaskBits", has_mask_bits());
     config.constant("kHasDropout", anchor_.drop_probability.has_value());
     config.constant("kHasAmax", anchor_.output_amax || anchor_.probability_amax).constant("kNotesPeaks", notes_peaks());
     config.type("Schedule", split_ ? "SplitTiles<Config>" : "WholeTiles<Config>");
@@ -232,6 +240,7 @@ class ForwardPlan {
   std::optional<Address> counter_;
   std::optional<Split> split_;
   std::optional<BlockListPlan> lists_;
+  std::optional<SurveyPlan> survey_;
 };
 
 }  // namespace
@@ -246,7 +255,7 @@ Offer offer_forward(const ForwardFamily& family, const Step& step, const Target&
   }
   if (const std::string reason = obstacle(*anchor); !reason.empty()) return {.reason = reason};
   Offer result;
-  for (const ForwardVariant& variant : family.variants(*anchor)) {
+  for (const ForwardVariant& variant : family.variants(*anchor, target)) {
     const auto plan = std::make_shared<const ForwardPlan>(family, *anchor, *type, variant, target);
     Candidate candidate = plan->candidate(target);
     if (std::ranges::count(result.candidates, candidate.name, &Candidate::name) != 0) continue;

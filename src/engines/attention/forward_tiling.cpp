@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <limits>
 #include <numeric>
 
 namespace treadle::attention {
@@ -12,6 +13,11 @@ int ForwardTiling::block_bytes() const {
 
 int64_t keys_seen(const AttentionForward& anchor, int64_t queries) {
   return std::min(anchor.keys.capacity, int64_t{anchor.band.left} + anchor.band.right + queries - 1);
+}
+
+bool has_ramp(const AttentionForward& anchor) {
+  const auto [narrower, wider] = std::minmax(anchor.band.left, anchor.band.right);
+  return narrower < anchor.keys.capacity && wider >= anchor.keys.capacity;
 }
 
 int most_queries(const AttentionForward& anchor) {
@@ -47,6 +53,14 @@ bool can_widen(const AttentionForward& anchor, const TokenTensor& tensor) {
 
 int piece_rows(const TokenTensor& tensor, int keys) {
   return tensor.page_table ? 1 << std::countr_zero(static_cast<uint64_t>(tensor.view.dims[kTokenAxis] | keys)) : keys;
+}
+
+int table_entries(const AttentionForward& anchor) {
+  int64_t fewest = anchor.k.page_table || anchor.v.page_table ? std::numeric_limits<int>::max() : 0;
+  for (const auto& table : {anchor.k.page_table, anchor.v.page_table}) {
+    if (table) fewest = std::min(fewest, table->offsets ? 0 : span_of(table->view.dims, table->view.strides));
+  }
+  return static_cast<int>(fewest);
 }
 
 }  // namespace treadle::attention

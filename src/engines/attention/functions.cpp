@@ -9,11 +9,11 @@ namespace {
 
 int vector_bytes(const View& view, int count) { return static_cast<int>(bytes_of(view.dtype, count)); }
 
-/// Whether each run of `count` keys is an aligned vector.
-bool has_key_vectors(const Operand& operand, int count) {
+/// Whether each run of `count` scores along the axis is an aligned vector.
+bool has_vectors(const Operand& operand, int axis, int count) {
   const View& view = operand.view;
-  return operand.role == Operand::Role::kLoad && bits_of(view.dtype) >= 8 && view.strides.back() == 1 &&
-         view.dims.back() % count == 0 && view.alignment(axis_bit(kFeatureAxis)) >= vector_bytes(view, count);
+  return operand.role == Operand::Role::kLoad && bits_of(view.dtype) >= 8 && view.strides[axis] == 1 &&
+         view.dims[axis] % count == 0 && view.alignment(axis_bit(axis)) >= vector_bytes(view, count);
 }
 
 /// Divides a score by a number that does not depend on it by way of the reciprocal, which the scores then share. Other
@@ -58,9 +58,15 @@ ChooseAccess access_for(const Functions& functions, std::string_view name, const
     const bool is_of_query = view.strides[kFeatureAxis] == 0;
     if (is_load && is_of_key && is_of_query) return {"ScoreAccess::kUniform"};
     if (&operand == read_early) return {"ScoreAccess::kEarly", vector_bytes(view, kBiasVector)};
-    if (functions.shares_reads && is_of_query) return {"ScoreAccess::kOfQuery"};
-    if (functions.shares_reads && is_of_key) return {"ScoreAccess::kOfKey"};
-    if (functions.takes_key_pairs && has_key_vectors(operand, 2))
+    if (functions.shares_reads && is_of_query) {
+      if (has_vectors(operand, kTokenAxis, 2)) return {"ScoreAccess::kOfQueryInPairs", vector_bytes(view, 2)};
+      return {"ScoreAccess::kOfQuery"};
+    }
+    if (functions.shares_reads && is_of_key) {
+      if (has_vectors(operand, kFeatureAxis, 2)) return {"ScoreAccess::kOfKeyInPairs", vector_bytes(view, 2)};
+      return {"ScoreAccess::kOfKey"};
+    }
+    if (functions.takes_key_pairs && has_vectors(operand, kFeatureAxis, 2))
       return {"ScoreAccess::kKeyPairs", vector_bytes(view, 2)};
     return general_access(operand);
   };
@@ -82,7 +88,7 @@ const Expression* pointer_to(const std::optional<Expression>& expression) {
 
 const Operand* bias_of(const Expression& score) {
   const auto found = std::ranges::find_if(score.operands, [](const Operand& operand) {
-    return bits_of(operand.view.dtype) == 16 && has_key_vectors(operand, kBiasVector);
+    return bits_of(operand.view.dtype) == 16 && has_vectors(operand, kFeatureAxis, kBiasVector);
   });
   return found == score.operands.end() ? nullptr : &*found;
 }

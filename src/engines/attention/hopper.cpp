@@ -129,6 +129,7 @@ void fill_map(Binder& binder, ClippedMap& member, device::Tokens& tokens, const 
   tokens.token_stride = strides.token;
   member.shift_log2 = strides.shift_log2;
   member.box_rows = box.rows;
+  if (tensor.page_table) member.page_rows = kernels::Divisor::of(tensor.view.dims[kTokenAxis]);
   binder.map(member.map, {.base = tensor.view.address(),
                           .dtype = dtype,
                           .dims = {tensor.features(), tensor.heads(), ClippedMap::kRows,

@@ -1,6 +1,7 @@
 // The tiles of Hopper's forward attention kernel.
 #include <algorithm>
 
+#include "engines/attention/decode.h"
 #include "engines/attention/plan.h"
 #include "engines/portable.h"
 
@@ -34,9 +35,12 @@ int best_block_width(int64_t keys, int widest) {
 
 bool has_functions(const AttentionForward& anchor) { return anchor.score || anchor.weight || anchor.drop_probability; }
 
+bool is_plain(const AttentionForward& anchor) {
+  return !has_functions(anchor) && !anchor.block_mask && !anchor.is_sparse();
+}
+
 int fragment_registers(const ForwardTiling& tiling) {
-  return tiling.value_features / 2 + tiling.keys * 3 / 4 +
-         (tiling.holds_queries ? tiling.features * tiling.query_bytes / 8 : 0);
+  return tiling.value_features / 2 + tiling.keys * 3 / 4 + tiling.held_features * tiling.query_bytes / 8;
 }
 
 /// As Forward and ForwardStorage lay it out.
@@ -46,9 +50,12 @@ BlockSize block_size(const ForwardTiling& tiling) {
       (tiling.widens_keys ? tiling.features : 0) + (tiling.widens_values ? tiling.value_features : 0);
   const int wide_bytes = tiling.wide_stages * tiling.keys * wide_features * 2;
   const int bias_bytes = tiling.has_bias ? tiling.rows * tiling.keys * 2 : 0;
+  constexpr int kTotalBytes = 2 * sizeof(float);
+  const int output_bytes = std::max(tiling.consumers() * kStagingBytes,
+                                    tiling.rows * (tiling.value_features * tiling.storer_bytes + kTotalBytes));
   return {(1 + tiling.consumers() + (tiling.widens() ? 1 : 0)) * kWarpgroupThreads,
-          query_bytes + tiling.stages * tiling.block_bytes() + wide_bytes + tiling.consumers() * kStagingBytes +
-              bias_bytes + hopper::kSmallSharedBytes};
+          query_bytes + tiling.stages * tiling.block_bytes() + wide_bytes + output_bytes + bias_bytes +
+              hopper::kSmallSharedBytes};
 }
 
 /// Where four warpgroups share an SM, each starts with 128 registers. ptxas fits every single instruction into those,
@@ -66,18 +73,25 @@ bool fits(const ForwardTiling& tiling, const AttentionForward& anchor, const Tar
 /// With small heads or fp8, the exponentials take as long as the products, and a third warpgroup keeps both units
 /// busier.
 bool can_take_three_consumers(const AttentionForward& anchor) {
-  const bool is_plain = !has_functions(anchor) && !anchor.block_mask && !anchor.is_sparse() &&
-                        anchor.k.page_table == nullptr && anchor.v.page_table == nullptr;
+  const bool is_paged = anchor.k.page_table || anchor.v.page_table;
   const int64_t largest_head = is_fp8(anchor.q.view.dtype) ? 128 : 64;
-  return is_plain && std::max(anchor.q.features(), anchor.v.features()) <= largest_head;
+  return is_plain(anchor) && !is_paged && std::max(anchor.q.features(), anchor.v.features()) <= largest_head;
 }
 
-ForwardVariant likeliest_variant(const AttentionForward& anchor) {
+ForwardVariant likeliest_variant(const AttentionForward& anchor, const Target& target) {
   constexpr int kLong = 2048;  // Taller tiles waste too much on shorter sequences.
   // Where a block map leaves a tile one warpgroup, another block's products can run under its exponentials.
   if (takes_short_tiles(anchor)) return {.rows = kWarpgroupRows, .is_paired = anchor.block_map.has_value()};
-  const int64_t rows = anchor.queries.capacity << choose_packing(anchor).log2;
-  const bool takes_three = can_take_three_consumers(anchor) && rows >= kLong && keys_seen(anchor, 1) >= kLong;
+  const hopper::Packing packing = choose_packing(anchor);
+  const auto fills_gpu = [&](int consumers) {
+    return tile_count(anchor, packing, consumers * kWarpgroupRows) > target.sm_count;
+  };
+  // A warpgroup is faster with an SM to itself. Where keys far outnumber queries, splitting them fills the GPU.
+  if (!fills_gpu(1) && keys_seen(anchor, 1) <= std::max<int64_t>(kLong, 2 * anchor.queries.capacity))
+    return {.rows = kWarpgroupRows};
+  const int64_t rows = anchor.queries.capacity << packing.log2;
+  const bool takes_three =
+      can_take_three_consumers(anchor) && fills_gpu(2) && rows >= kLong && keys_seen(anchor, 1) >= kLong;
   return {.rows = (takes_three ? 3 : 2) * kWarpgroupRows};
 }
 
@@ -88,20 +102,23 @@ bool widening_is_cheaper(const AttentionForward& anchor) {
   return anchor.queries.capacity * anchor.heads_per_group() <= kFewRows || (anchor.k.page_table && anchor.q.offsets);
 }
 
-std::vector<ForwardVariant> variants_of(const AttentionForward& anchor) {
-  const ForwardVariant likeliest = likeliest_variant(anchor);
-  std::vector<ForwardVariant> variants{likeliest};
-  if (can_widen(anchor, anchor.k) || can_widen(anchor, anchor.v)) {
+std::vector<ForwardVariant> variants_of(const AttentionForward& anchor, const Target& target) {
+  const ForwardVariant likeliest = likeliest_variant(anchor, target);
+  if ((can_widen(anchor, anchor.k) || can_widen(anchor, anchor.v)) && widening_is_cheaper(anchor)) {
     const int consumers = leaves_room_for_four_warpgroups(head_class(anchor.v)) ? 2 : 1;
-    variants.insert(widening_is_cheaper(anchor) ? variants.begin() : variants.end(),
-                    {.rows = std::min(likeliest.rows, consumers * kWarpgroupRows), .widens = true});
+    return {{.rows = std::min(likeliest.rows, consumers * kWarpgroupRows), .widens = true}};
   }
-  if (likeliest.rows > kWarpgroupRows && can_take_three_consumers(anchor))
-    variants.push_back({.rows = 5 * kWarpgroupRows - likeliest.rows});
-  // Short tiles follow a diagonal closely, and one block's stores run under the other's products.
-  if (!likeliest.is_paired && !anchor.block_mask && std::max(anchor.q.features(), anchor.v.features()) <= 128)
-    variants.push_back({.rows = kWarpgroupRows, .is_paired = true});
-  return variants;
+  if (takes_short_tiles(anchor)) return {likeliest};
+  if (likeliest.rows != 2 * kWarpgroupRows) return {likeliest, {.rows = 2 * kWarpgroupRows}};
+  if (can_take_three_consumers(anchor)) return {likeliest, {.rows = 3 * kWarpgroupRows}};
+  return {likeliest};
+}
+
+/// TMA's box must not hold rows of padding, which would lie in other heads. And pages need a warp each for K and V.
+bool can_have_storer(const AttentionForward& anchor) {
+  const hopper::Packing packing = choose_packing(anchor);
+  return (is_16_bit_float(anchor.o.view.dtype) || is_fp8(anchor.o.view.dtype)) && is_readable(anchor.o) &&
+         packing.heads == 1 << packing.log2 && !anchor.k.page_table && !anchor.v.page_table;
 }
 
 ForwardTiling choose_tiling(const AttentionForward& anchor, const ForwardVariant& variant, const Target& target) {
@@ -125,15 +142,21 @@ ForwardTiling choose_tiling(const AttentionForward& anchor, const ForwardVariant
   }
   if (!anchor.block_map || anchor.block_map->key_block % 128 == 0) improve(&ForwardTiling::keys, 128);
   if (tiling.keys == 128 && tiling.consumers() == 2 && takes_any_width && anchor.k.page_table == nullptr) {
-    const int widest = tiling.value_features <= 64 ? 208 : 144;
+    // Under a diagonal, wider blocks waste more.
+    const int widest = tiling.value_features <= 64 && !has_ramp(anchor) ? 208 : 144;
     const int queries = tiling.rows >> choose_packing(anchor).log2;
     improve(&ForwardTiling::keys, best_block_width(keys_seen(anchor, queries), widest));
   }
   improve(&ForwardTiling::has_bias, anchor.score && bias_of(*anchor.score) != nullptr);
-  improve(&ForwardTiling::holds_queries, true);
+  improve(&ForwardTiling::held_features, tiling.features);
+  // Narrow blocks of large heads are bound by shared memory, which even a part of Q in registers relieves.
+  if (tiling.held_features == 0 && tiling.keys == 64 && tiling.consumers() == 2 && is_plain(anchor))
+    improve(&ForwardTiling::held_features, 128 / tiling.query_bytes);
   if (tiling.consumers() > 1) improve(&ForwardTiling::wide_stages, 2);
+  if (can_have_storer(anchor) && !tiling.widens())
+    improve(&ForwardTiling::storer_bytes, static_cast<int>(treadle::bytes_of(anchor.o.view.dtype)));
 
-  if (!tiling.holds_queries) improve(&ForwardTiling::query_stages, 2);
+  if (tiling.held_features < tiling.features) improve(&ForwardTiling::query_stages, 2);
   for (int stages = 3; stages <= kMostStages; ++stages) improve(&ForwardTiling::stages, stages);
   improve(&ForwardTiling::query_stages, 2);
   return tiling;
@@ -142,6 +165,7 @@ ForwardTiling choose_tiling(const AttentionForward& anchor, const ForwardVariant
 /// Decode is bound by memory, which does best when each SM asks for little at a time.
 ForwardTiling for_splitting(ForwardTiling tiling) {
   constexpr int kLargestBlockBytes = 32 * 1024;
+  tiling.storer_bytes = 0;
   if (tiling.consumers() > 1) return tiling;
   if (tiling.block_bytes() > kLargestBlockBytes) tiling.keys = 64;
   tiling.stages = std::min(tiling.stages, 3);
@@ -154,6 +178,8 @@ void bind_maps(Binder& binder, hopper::ForwardLaunch& params, const AttentionFor
   fill_map(binder, params.q_map, params.q, anchor.q, {tiling.features, tiling.rows >> log2, 1 << log2});
   fill_map(binder, params.k_map, params.k, anchor.k, {tiling.features, piece_rows(anchor.k, tiling.keys)});
   fill_map(binder, params.v_map, params.v, anchor.v, {tiling.value_features, piece_rows(anchor.v, tiling.keys)});
+  if (tiling.storer_bytes > 0)
+    fill_map(binder, params.o_map, params.o, anchor.o, {tiling.value_features, kWarpgroupRows >> log2, 1 << log2});
 }
 
 constexpr ForwardFamily kFamily{.name = "hopper",
@@ -165,7 +191,15 @@ constexpr ForwardFamily kFamily{.name = "hopper",
                                 .block_size = block_size,
                                 .bind_loads = bind_maps};
 
-Offer offer(const Step& step, const Target& target) { return offer_forward(kFamily, step, target); }
+Offer offer(const Step& step, const Target& target) {
+  Offer result = offer_forward(kFamily, step, target);
+  if (result.candidates.empty()) return result;
+  if (auto decoding = decode_candidate(*step.anchor<AttentionForward>(), target)) {
+    decoding->microseconds = result.candidates.front().microseconds / (1 + kHandicapOfRank);
+    result.candidates.insert(result.candidates.begin(), std::move(*decoding));
+  }
+  return result;
+}
 
 }  // namespace
 }  // namespace attention

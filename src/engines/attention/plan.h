@@ -15,7 +15,7 @@ struct ForwardFamily {
   bool multiplies_fp8;
   bool is_persistent;  ///< Otherwise there is a block for each tile, which the hardware hands out.
   /// The likeliest first.
-  std::vector<ForwardVariant> (*variants)(const AttentionForward& anchor);
+  std::vector<ForwardVariant> (*variants)(const AttentionForward& anchor, const Target& target);
   /// The anchor's tensors have passed through Scratch::make_readable.
   ForwardTiling (*choose_tiling)(const AttentionForward& anchor, const ForwardVariant& variant, const Target& target);
   /// What becomes of a tiling once its keys are to be split among blocks.

@@ -29,7 +29,7 @@ void bind_copies(Binder& binder, Params& params, const Anchor& anchor, const Til
   binder.fill(params.v, anchor.v, anchor.heads(), kVectorBytes);
 }
 
-std::vector<ForwardVariant> forward_variants(const AttentionForward& anchor) {
+std::vector<ForwardVariant> forward_variants(const AttentionForward& anchor, const Target&) {
   return {{.rows = (takes_short_tiles(anchor) ? 1 : 2) * kWarpgroupRows}};
 }
 
