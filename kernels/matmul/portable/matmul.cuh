@@ -43,7 +43,8 @@ class Matmul {
                          plane_of_a, plane_of_b);
     });
 
-    const Work work = find_work();
+    Work work = find_work();
+    ptx::pin(work.row);  // Or the epilogue keeps each of the terms that make it up.
     // The epilogue's buffers take the place of the stages.
     const auto buffers = SharedAllocator().take<Staged<typename Epilogue<T, Body>::Buffers, kThreads / kWarpThreads>>();
     Epilogue<T, Body> epilogue(p, params.operands, buffers[warp], warp_row * T::kWarpRows);

@@ -71,7 +71,6 @@ TREADLE_DEVICE void add_product(Accumulator<kColumns>& sums, const RegisterOpera
 }
 
 TREADLE_DEVICE void mask_from(int key, StepScores& values, float fill) {
-  if (key >= kStepKeys) return;
   const int room = key - hopper::lane_column();
 #pragma unroll
   for (int i = 0; i < values.kRegisters; ++i) values[i] = values.column_offset(i) < room ? values[i] : fill;

@@ -22,7 +22,7 @@ class AttendingWarp {
   TREADLE_DEVICE void add(Keys keys, Values values, int count) {
     StepScores scores = rows_.times(keys);
     apply_sign(scores, scalars_);
-    mask_from(count, scores, -float_infinity());
+    if (count < kStepKeys) mask_from(count, scores, -float_infinity());
     RegisterOperand<T, kStepKeys> probabilities;
     softmax_.add(scores, exponent_of(scalars_), !has_keys_, p_.has_row_maxima, probabilities, sums_,
                  [](int, const hopper::Patch& powers) { return powers; });

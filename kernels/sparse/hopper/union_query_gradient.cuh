@@ -35,7 +35,7 @@ class DifferentiatingWarp {
       const int half = scores.row_half(i);
       scores[i] = probability_of(scores[i], scale_, stats_[half]) * ((gradients[i] - deltas_[half]) * scale_);
     }
-    mask_from(count, scores, 0);
+    mask_from(count, scores, 0);  // With a branch around this, NVRTC 13.5 spills.
     add_product(sums_, to_operand<T>(scores), mma::transposed(keys));
   }
 
