@@ -116,7 +116,8 @@ void bind_building(Class& type) {
       .def(
           "create_execution_plans",
           [default_modes](PyGraph& graph, const std::optional<std::vector<HeurMode_t>>& modes) {
-            check(graph.create_execution_plans(modes.value_or(default_modes)));
+            check(graph.build_operation_graph());  // With the GIL, which callbacks need.
+            check_unlocked([&] { return graph.create_execution_plans(modes.value_or(default_modes)); });
           },
           "modes"_a = nb::none(), "Ranks the plans.")
       .def(
@@ -242,7 +243,7 @@ void bind_running(Class& type) {
       .def("is_tuned", &PyGraph::is_tuned,
            "Whether the plan that would run won an autotuning, in this process or an earlier one.")
       .def(
-          "compile_ahead", [](PyGraph& graph) { check(graph.compile_ahead()); },
+          "compile_ahead", [](PyGraph& graph) { check_unlocked([&] { return graph.compile_ahead(); }); },
           "Compiles the best plan, and on the spare cores the kernels that other sizes are likely to choose.")
       .def(
           "warmup", [](PyGraph& graph, OptionalHandle handle) { check(graph.warmup(graph.context(handle))); },

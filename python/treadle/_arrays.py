@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,6 +14,15 @@ _DLPACK_HOST_DEVICES = (1, 3)
 
 def is_on_host(array: Any) -> bool:
     return array.__dlpack_device__()[0] in _DLPACK_HOST_DEVICES
+
+
+def is_bool_array(buffer: Any, count: int) -> bool | None:
+    """Whether a mask of `count` elements has a byte for each, or else a bit. None if the buffer does not tell."""
+    if not hasattr(buffer, "shape"):
+        return None
+    if math.prod(buffer.shape) < count:
+        return False
+    return True if str(buffer.dtype).endswith("bool") else None
 
 
 def wants_numpy(device: str, inputs: Iterable[object]) -> bool:

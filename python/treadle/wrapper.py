@@ -69,8 +69,8 @@ class Graph:
         self._from_array: dict[int, tensor] = {}
         self._arrays: list[object] = []
         self._has_device_arrays = False
-        # Whether each tensor that was declared from a bool array comes as bits, once a call has shown it.
-        self._masks: dict[tensor, bool | None] = {}
+        self._masks: dict[tensor, bool] = {}  # Whether each BOOLEAN tensor in memory is a bool array.
+        self._has_run = False
 
         self._device: str | None = None
         self._inputs: list[tensor] = []
@@ -95,6 +95,8 @@ class Graph:
         graph.build(self._heuristics)
         self._awaits_tuning = self._awaits_tuning and not graph.is_tuned()
         self._device = device
+        booleans = (item for item in self._ports_with_buffers() if item.get_data_type() == core.data_type.BOOLEAN)
+        self._masks = {item: self._masks.get(item, False) for item in booleans}
         if any(self._io_keys):
             self.set_io_tuples(*self._io_keys)
         self._io_keys = [], []
@@ -168,7 +170,7 @@ class Graph:
         self._arrays.append(array)
         self._has_device_arrays |= not _arrays.is_on_host(array)
         if made.get_data_type() == core.data_type.BOOLEAN:
-            self._masks[made] = None
+            self._masks[made] = True
         return made.set_is_pass_by_value(made.get_is_pass_by_value() and set(made.get_dim()) == {1})
 
     def _operand(self, port: str, value: Any) -> Any:
@@ -225,18 +227,18 @@ class Graph:
         return given
 
     def _follow_masks(self, pack: dict[tensor, Any]) -> None:
-        """Programs declare a norm's mask from a bool array, and then pass the bits that its forward pass wrote."""
-        for mask in self._masks.keys() & pack.keys():
-            count = math.prod(mask.get_dim())
-            is_packed = count > 1 and math.prod(getattr(pack[mask], "shape", [count])) == -(-count // 8)
-            with self._building_lock:
-                if self._masks[mask] is None and is_packed:
-                    mask.set_is_bool_array(False)
-                    self._entered().build(self._heuristics)
-                    self._workspaces.clear()
-                if self._masks[mask] not in (None, is_packed):
+        """Programs declare a norm's mask from a bool array and then pass bits, and the other way round."""
+        with self._building_lock:
+            for mask, was_array in self._masks.items():
+                is_array = _arrays.is_bool_array(pack[mask], math.prod(mask.get_dim())) if mask in pack else True
+                if is_array in (None, was_array):
+                    continue
+                if self._has_run:
                     raise ValueError(f"mask '{mask.get_name()}' came as bits in one call and as bytes in another")
-                self._masks[mask] = is_packed
+                self._masks[mask] = not was_array
+                mask.set_is_bool_array(not was_array)
+                self._entered().build(self._heuristics)
+                self._workspaces.clear()
 
     def _run(
         self, pack: dict[tensor, Any], outputs: Iterable[tensor], device: str, handle: int | None, workspace: object
@@ -271,6 +273,7 @@ class Graph:
             if key is not None:
                 self._workspaces[key] = workspace
         graph.execute(pack | new, workspace, handle)
+        self._has_run = True
         return list(new.values())
 
 

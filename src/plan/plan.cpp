@@ -81,7 +81,7 @@ std::vector<Action> Plan::actions_of(const Choice& choice) const {
   return actions;
 }
 
-std::vector<KernelSource> Plan::missing_runners_up() const {
+std::vector<KernelSource> Plan::missing_runners_up(int64_t most) const {
   // A candidate that loses by less mostly does so by a last wave of tiles, which another size fills better.
   constexpr double kMargin = 1.25;
   std::multimap<double, const Choice*> by_loss;
@@ -91,7 +91,6 @@ std::vector<KernelSource> Plan::missing_runners_up() const {
       if (loss <= kMargin && !choice.candidate.is_only_by_name) by_loss.emplace(loss, &choice);
     }
   }
-  const int most = 2 * (thread_count() - 1);
   std::vector<KernelSource> sources;
   for (const auto& [loss, choice] : by_loss) {
     for (Action& action : actions_of(*choice)) {
@@ -132,12 +131,19 @@ const Executable& Plan::build(bool looks_ahead) const {
     }
   }
   if (looks_ahead && !sources.empty()) {
-    for (KernelSource& source : missing_runners_up()) sources.emplace_back(commands.size(), std::move(source));
+    const int64_t spare_threads = thread_count() - std::ssize(sources);
+    for (KernelSource& source : missing_runners_up(spare_threads))
+      sources.emplace_back(commands.size(), std::move(source));
   }
   parallel_for(std::ssize(sources), 1, [&](int64_t begin, int64_t end) {
     for (const auto& [command, source] : std::span(sources).subspan(begin, end - begin)) {
-      const Kernel& kernel = compile(source, arch);
-      if (command < commands.size()) std::get<KernelLaunch>(commands[command].work).kernel = &kernel;
+      try {
+        const Kernel& kernel = compile(source, arch);
+        if (command < commands.size()) std::get<KernelLaunch>(commands[command].work).kernel = &kernel;
+      } catch (const Error& error) {
+        if (command < commands.size()) throw;
+        TREADLE_LOG("{}, which this plan does not need, did not compile: {}", source.name, error.what());
+      }
     }
   });
   executable_ = std::make_unique<Executable>(std::move(commands), layout_.locations, schedule_->source->slots.size());

@@ -47,7 +47,7 @@ class Plan {
 
  private:
   std::vector<Action> actions_of(const Choice& choice) const;
-  std::vector<KernelSource> missing_runners_up() const;
+  std::vector<KernelSource> missing_runners_up(int64_t most) const;
   void check_buffers(const Executable& executable, const Buffers& buffers) const;
 
   std::shared_ptr<const Schedule> schedule_;

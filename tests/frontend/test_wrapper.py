@@ -106,3 +106,25 @@ def test_a_norms_mask_comes_as_its_first_call_passes_it(rng, as_bits):
     np.testing.assert_allclose(graph(x, forms[as_bits], scale), expected, rtol=1e-4)
     with pytest.raises(ValueError, match="as bits in one call and as bytes in another"):
         graph(x, forms[not as_bits], scale)
+
+
+@pytest.mark.parametrize("declares_array", [False, True])
+def test_a_mask_that_one_graph_returns_is_right_in_the_next(rng, declares_array):
+    x, scale = rng.standard_normal((4, 16), np.float32), np.ones((1, 16), np.float32)
+    inference, boolean = treadle.norm_forward_phase.INFERENCE, treadle.data_type.BOOLEAN
+    with treadle.Graph(handle="auto", **TYPES) as first:
+        y, *_ = first.rmsnorm(inference, x, scale, epsilon=first.tensor_scalar(1e-9))
+        first.set_io_tuples(
+            [x, scale], [first.cmp_gt(y, first.tensor_scalar(0.0)).set_data_type(boolean).set_output(True)]
+        )
+    mask = first(x, scale)
+    np.testing.assert_array_equal(mask, x > 0)
+
+    with treadle.Graph(handle="auto", **TYPES) as second:
+        declared = mask if declares_array else second.tensor([4, 16], [16, 1], boolean)
+        y, *_ = second.rmsnorm(inference, second.mul(x, declared), scale, epsilon=second.tensor_scalar(1e-9))
+        second.set_io_tuples([x, declared, scale], [y.set_output(True)])
+    with pytest.raises(Exception, match="bytes"):  # A refused call settles nothing.
+        second(x, np.zeros(1, np.uint8), scale)
+    kept = np.maximum(x, 0)
+    np.testing.assert_allclose(second(x, mask, scale), kept / np.sqrt((kept**2).mean(1, keepdims=True)), rtol=1e-4)

@@ -150,6 +150,16 @@ def test_a_captured_table_need_not_cover_what_is_masked(make):
     )
 
 
+def test_a_function_of_a_captured_tensor_may_overflow_where_it_is_masked(make):
+    block_mask = blocks_of(causal, make)
+    assert_matches(
+        lambda *t: ours(lambda s, b, h, i, j: s - t[3][h] * torch.log(1.0 + i - j), block_mask)(*t[:3]),
+        lambda *t: reference(lambda s, b, h, i, j: s - t[3][h] * torch.log(1.0 + (i - j).abs()), causal)(*t[:3]),
+        *inputs(make),
+        make(HEADS),
+    )
+
+
 def test_chained_indices_shared_keys_and_the_largest_scores(make):
     (q, k, v), table = inputs(make, 9, 12), make.constant(HEADS, 12)
     options = {"scale": 1, "enable_gqa": True, "return_aux": AuxRequest(max_scores=True)}

@@ -1,10 +1,12 @@
 """The options of the functions other than attention, against plain PyTorch in float64."""
 
+import contextlib
 import math
 
 import pytest
 import torch
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 from torch_cases import (
     Maker,
     assert_close,
@@ -130,6 +132,25 @@ def test_the_loss_leaves_out_ignored_targets_whatever_their_logits(make, classes
     )
     assert_close(found[:1], expected[:1], 1e-5)
     assert_close(found[1:], expected[1:], 1e-2)
+
+
+@pytest.mark.parametrize("offset", [1e6, torch.finfo().min])
+def test_the_gradient_of_the_loss_is_accurate_for_large_logits(device, offset):
+    logits = (Maker(device.name, torch.float32).constant(4, 7) + offset).requires_grad_()
+    targets, exact = torch.arange(4, device=device.name), logits.detach().double()
+    ours.softmax_cross_entropy(logits, targets, reduction="sum").backward()
+    assert_close([logits.grad], [exact.softmax(1) - functional.one_hot(targets, 7)], 1e-5)
+
+
+@pytest.mark.parametrize("watches_forward", [False, True])
+def test_a_checkpoint_may_be_profiled_in_one_pass_only(make, watches_forward):
+    x, weight = make(6, 8), make(4, 8)
+    watchers = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]), contextlib.nullcontext()
+    with watchers[not watches_forward]:
+        loss = checkpoint(ours.linear, x, weight, use_reentrant=False).sum()
+    with watchers[watches_forward]:
+        loss.backward()
+    assert_close([x.grad], [weight.double().sum(0).expand(6, 8)], 1e-2)
 
 
 def test_a_target_that_names_no_class_gives_nan(make):

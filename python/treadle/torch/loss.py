@@ -38,8 +38,12 @@ def _allocate(logits: Tensor, targets: Tensor, ignore_index: int, reduction: str
         )
     require_shape("targets", targets, logits.shape[:-1])
     dtype = torch.promote_types(logits.dtype, torch.float32)
-    lse = logits.new_empty(targets.shape, dtype=dtype)
-    return lse.new_empty(lse.shape if reduction == "none" else ()), lse, lse.new_empty(() if reduction == "mean" else 0)
+    lse = logits.new_empty((2, *targets.shape), dtype=dtype)
+    return (
+        lse.new_empty(targets.shape if reduction == "none" else ()),
+        lse,
+        lse.new_empty(() if reduction == "mean" else 0),
+    )
 
 
 def _as_column(tensor: Tensor) -> Tensor:
@@ -71,7 +75,7 @@ def _declare(graph: OpGraph, *_: Any) -> None:
     logits, targets = graph.rows(given.logits), graph.rows(given.targets, 0)
 
     def of_row(value: treadle.tensor, mode: treadle.reduction_mode = treadle.reduction_mode.ADD) -> treadle.tensor:
-        return graph.reduction(value, mode).set_dim([1, lse.numel(), 1])
+        return graph.reduction(value, mode).set_dim([1, lse[0].numel(), 1])
 
     largest = of_row(logits, treadle.reduction_mode.MAX)
     shifted = graph.sub(logits, largest)
@@ -79,7 +83,8 @@ def _declare(graph: OpGraph, *_: Any) -> None:
     chosen = of_row(graph.binary_select(shifted, graph.tensor_scalar(0.0), _is_target(graph, logits, targets)))
     value = _nan_unless_a_class(graph, graph.sub(spread, chosen), targets)
     value = _zero_if_ignored(graph, value, targets)
-    graph.write(graph.add(largest, spread), lse, _as_column)
+    graph.write(graph.identity(largest), lse, lambda both: _as_column(both[0]))
+    graph.write(graph.identity(spread), lse, lambda both: _as_column(both[1]))
     if given.reduction != "none":
         value = total(graph, value).set_dim([1, 1, 1])
     if given.reduction == "mean":
@@ -91,10 +96,11 @@ def _declare(graph: OpGraph, *_: Any) -> None:
 def _declare_gradients(graph: OpGraph, wanted: dict[str, Tensor]) -> None:
     given = graph.named
     logits = graph.rows(given.logits)
-    targets, lse, gradient = (graph.rows(each, 0) for each in (given.targets, given.lse, given.gradient))
+    targets, gradient = (graph.rows(each, 0) for each in (given.targets, given.gradient))
+    largest, spread = (graph.view(given.lse, lambda both, at=at: _as_column(both[at])) for at in (0, 1))
     if given.reduction == "mean":
         gradient = graph.div(gradient, graph.rows(given.count, 0))
-    excess = graph.sub(graph.exp(graph.sub(logits, lse)), _is_target(graph, logits, targets))
+    excess = graph.sub(graph.exp(graph.sub(graph.sub(logits, largest), spread)), _is_target(graph, logits, targets))
     value = graph.mul(excess, _nan_unless_a_class(graph, gradient, targets))
     graph.write(_zero_if_ignored(graph, value, targets), wanted["logits"], as_rows)
 

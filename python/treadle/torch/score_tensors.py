@@ -58,10 +58,10 @@ def captured_gradients(call: Attention, wanted: Sequence[int]) -> list[Tensor]:
             batch, heads, -1, keys
         )
 
-    def modify(first: int, scores: Tensor, *tensors: Tensor) -> Tensor:
+    def modify(first: int, scores: Tensor, kept: Any, *tensors: Tensor) -> Tensor:
         replaced = dict(zip(wanted, tensors, strict=True))
         captured = [replaced.get(index, each) for index, each in enumerate(call.captured)]
-        return _evaluate(call._replace(captured=captured), call.score, first, scores).expand_as(scores)
+        return _evaluate(call._replace(captured=captured), call.score, first, scores, kept).expand_as(scores)
 
     key, value, step = call.key.float(), call.value.float(), max(SCORES_AT_A_TIME // (batch * heads * keys), 1)
     for first in range(0, queries, step):
@@ -69,9 +69,10 @@ def captured_gradients(call: Attention, wanted: Sequence[int]) -> list[Tensor]:
             each[:, :, first : first + step] for each in (call.query, call.output, call.gradient, call.lse[..., None])
         )
         scores = times_keys(query, key).mul_(features**-0.5 if call.scale is None else call.scale)
-        modified, pull_back = torch.func.vjp(functools.partial(modify, first, scores), *leaves)
+        kept = _kept(call, first, scores)
+        modified, pull_back = torch.func.vjp(functools.partial(modify, first, scores, kept), *leaves)
         d_scores = times_keys(d_output, value).sub_((d_output.float() * output).sum(3, keepdim=True))
-        is_weighed = _kept(call, first, scores) & (modified > -torch.inf)
+        is_weighed = kept & (modified > -torch.inf)
         for total, part in zip(
             totals, pull_back(d_scores.mul_((modified - lse).exp_()).where(is_weighed, 0)), strict=True
         ):
@@ -103,7 +104,7 @@ def _element(tensor: Tensor, indices: Sequence[Tensor]) -> Tensor:
     return tensor[tuple(index.clamp(-extent, extent - 1) for index, extent in pairs)].masked_fill(~is_inside, 0)
 
 
-def _evaluate(call: Attention, program: str, first_query: int, scores: Tensor) -> Tensor:
+def _evaluate(call: Attention, program: str, first_query: int, scores: Tensor, kept: Any = True) -> Tensor:
     values: list[Any] = []
     for kind, name, numbers in lines_of(program):
         if name == "score":
@@ -115,6 +116,8 @@ def _evaluate(call: Attention, program: str, first_query: int, scores: Tensor) -
             value = scores.new_full((1,), number, dtype=DTYPES[kind])
         elif name == "element":
             value = _element(call.captured[numbers[0]], [values[line] for line in numbers[1:]])
+            if kept is not True and value.requires_grad:  # Or 0 times an infinite slope at a masked score is NaN.
+                value = value.where(kept, value.detach())
         elif name == "cast":
             value = values[numbers[0]]
         else:
