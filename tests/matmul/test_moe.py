@@ -282,3 +282,13 @@ def test_a_layer_with_no_tokens_has_zero_weight_gradients(device):
     g = device.graph()
     dx, dw_up, dw_down, _ = g.run(*(g.output(tensor, BF16) for tensor in g.moe_mlp_backward(*map(g.input, inputs))))
     assert dx.shape == (0, 16) and not dw_up.any() and not dw_down.any()
+
+
+@pytest.mark.parametrize("pitch", [64, 67])
+def test_a_gather_of_one_row(device, slow, rng, pitch):
+    x, w = small_integers(rng, (1, 5, pitch))[..., :64], column_major(small_integers(rng, (2, 64, 8)))
+    g = device.graph()
+    routing = g.input(offsets_of([1, 0])), g.input(np.int32([[[3]]]))
+    out = g.output(g.moe_grouped_matmul(g.input(x), g.input(w), *routing, mode=Mode.GATHER), np.float32)
+    for name, result in runs(device, slow, g, out):
+        assert_equal(result, product(x[:, 3:4], w[:1]), name)

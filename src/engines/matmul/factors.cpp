@@ -170,7 +170,8 @@ bool prefers_k_major(const Factor& factor, Dtype dtype, Grouping grouping) {
 }
 
 bool has_aligned_rows(const Factor& rows) {
-  const View& view = rows.view;
+  View view = rows.view;
+  if (rows.selection) view.dims.end()[rows.selection->axis - 2] = rows.selection->limit;
   return (rows.stride(1) == 1 || rows.extent(1) == 1) &&
          view.alignment(axis_bit(rank_of(view.dims) - 1)) >= kTmaAlignment;
 }

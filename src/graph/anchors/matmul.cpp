@@ -93,6 +93,8 @@ Factor Factor::broadcast_to(const Dims& batch) const {
     matrices = matrices.broadcast_to(matrix_dims(batch, matrices.dims.end()[-2], matrices.dims.back()));
   };
   stretch(result.view);
+  // Indices step along their axis even where there is only one of them.
+  if (selection) result.view.strides.end()[selection->axis - 2] = stride(selection->axis);
   if (scales) stretch(result.scales->view);
   return result;
 }
