@@ -24,12 +24,13 @@ class Rule(NamedTuple):
     shown: int = 1
 
     def set_up(self, ctx: Any, inputs: Any, output: Any) -> None:
-        if not isinstance(output, tuple):
-            return self.save(ctx, inputs, output)
-        # As on the short way: a checkpoint may take one way and its recomputation the other.
-        hidden = [None if each is None or each.shape == (0,) else each for each in output[self.shown :]]
-        self.save(ctx, inputs, (*output[: self.shown], *hidden))
-        self.mark(ctx, output)
+        if isinstance(output, tuple):
+            # As on the short way: a checkpoint may take one way and its recomputation the other.
+            hidden = [None if each is None or each.shape == (0,) else each for each in output[self.shown :]]
+            self.save(ctx, inputs, (*output[: self.shown], *hidden))
+            self.mark(ctx, output)
+        else:
+            self.save(ctx, inputs, output)
 
     def mark(self, ctx: Any, results: tuple[Any, ...]) -> None:
         ctx.mark_non_differentiable(*[each for each in results[self.differentiable :] if each is not None])

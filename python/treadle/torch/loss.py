@@ -46,6 +46,15 @@ def _allocate(logits: Tensor, targets: Tensor, ignore_index: int, reduction: str
     )
 
 
+# The log-sum-exp is kept as two terms, since a large logit would round the smaller one away.
+def _largest(lse: Tensor) -> Tensor:
+    return _as_column(lse[0])
+
+
+def _spread(lse: Tensor) -> Tensor:
+    return _as_column(lse[1])
+
+
 def _as_column(tensor: Tensor) -> Tensor:
     return as_rows(tensor, 0)
 
@@ -83,8 +92,8 @@ def _declare(graph: OpGraph, *_: Any) -> None:
     chosen = of_row(graph.binary_select(shifted, graph.tensor_scalar(0.0), _is_target(graph, logits, targets)))
     value = _nan_unless_a_class(graph, graph.sub(spread, chosen), targets)
     value = _zero_if_ignored(graph, value, targets)
-    graph.write(graph.identity(largest), lse, lambda both: _as_column(both[0]))
-    graph.write(graph.identity(spread), lse, lambda both: _as_column(both[1]))
+    graph.write(graph.identity(largest), lse, _largest)
+    graph.write(graph.identity(spread), lse, _spread)
     if given.reduction != "none":
         value = total(graph, value).set_dim([1, 1, 1])
     if given.reduction == "mean":
@@ -97,7 +106,7 @@ def _declare_gradients(graph: OpGraph, wanted: dict[str, Tensor]) -> None:
     given = graph.named
     logits = graph.rows(given.logits)
     targets, gradient = (graph.rows(each, 0) for each in (given.targets, given.gradient))
-    largest, spread = (graph.view(given.lse, lambda both, at=at: _as_column(both[at])) for at in (0, 1))
+    largest, spread = graph.view(given.lse, _largest), graph.view(given.lse, _spread)
     if given.reduction == "mean":
         gradient = graph.div(gradient, graph.rows(given.count, 0))
     excess = graph.sub(graph.exp(graph.sub(graph.sub(logits, largest), spread)), _is_target(graph, logits, targets))
