@@ -41,6 +41,9 @@ def case(name, lengths, layout, sizes, given=(), dtype=BF16, per_pass=None):
         case("skipped_blocks", [(300, 420), (130, 130)], "packed", (16, 12, 2, 2)),
         case("whole_tiles", [(450, 450)], "dense", (64, 12, 16, 32)),
         case("too_short_to_compress", [(5, 5)], "dense", (8, 3, 8, 8)),
+        case("span_beyond_the_keys", [(33, 33), (9, 20)], "packed", (4, 3, 2, 1 << 24)),
+        case("span_of_all_the_keys", [(32, 32)], "dense", (4, 3, 2, 32)),
+        case("block_beyond_the_keys", [(33, 33)], "dense", (1 << 12, 3, 2, 4)),
     ],
 )
 def test_forward_and_backward(device, rng, slow, lengths, layout, sizes, given, dtype, per_pass):

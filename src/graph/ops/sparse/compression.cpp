@@ -45,8 +45,11 @@ Value Compression::count_within(Value tokens) const {
   return maximum(tokens + number(stride_ - span_), 0) / number(stride_);
 }
 
+int64_t Compression::clipped(int64_t cells) const { return std::min(cells, keys_.lengths.capacity / stride_ + 1); }
+
 Value Compression::pool(Value tokens) const {
-  const Dims box = windows_of(span_, with_extent(tokens.dims(), kTokenAxis, compressed_.tokens));
+  const Dims box = windows_of(std::min(span_, keys_.lengths.capacity + 1),
+                              with_extent(tokens.dims(), kTokenAxis, compressed_.tokens));
   const Value first = compressed_.for_tokens(keys_.start(builder_)) + compressed_.place(builder_) * number(stride_);
   const Value sums =
       sum_windows(tokens, box, kTokenAxis, first + builder_.coordinate(box, 0), [](Value value) { return value; });
@@ -54,7 +57,7 @@ Value Compression::pool(Value tokens) const {
 }
 
 Value Compression::pool_backward(Value gradient) const {
-  const Dims box = windows_of(span_ / stride_, with_extent(gradient.dims(), kTokenAxis, keys_.tokens));
+  const Dims box = windows_of(clipped(span_ / stride_), with_extent(gradient.dims(), kTokenAxis, keys_.tokens));
   const Value key = keys_.place(builder_) / number(stride_) - builder_.coordinate(box, 0);
   const Value exists = keys_.is_used(builder_) && key >= 0 && key < keys_.for_tokens(compressed_.length(builder_));
   const Value row = select(exists, keys_.for_tokens(compressed_.start(builder_)) + key, -1);
@@ -65,9 +68,9 @@ Value Compression::pool_backward(Value gradient) const {
 Value Compression::to_blocks(Value scores, int64_t block_size) const {
   // In cells of `stride_` tokens. A window starts with the first key that reaches into its block.
   const int64_t block = block_size / stride_;
-  const int64_t span = span_ / stride_;
+  const int64_t span = clipped(span_ / stride_);
   const int64_t blocks = ceil_div(keys_.lengths.capacity, block_size);
-  const Dims box = windows_of(block + span - 1, with_extent(scores.dims(), kFeatureAxis, blocks));
+  const Dims box = windows_of(clipped(block) + span - 1, with_extent(scores.dims(), kFeatureAxis, blocks));
   const Value step = builder_.coordinate(box, 0);
   const Value overlap = minimum(minimum(step + 1, number(block + span - 1) - step), number(std::min(block, span)));
   return sum_windows(scores, box, kFeatureAxis,

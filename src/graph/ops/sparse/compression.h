@@ -29,6 +29,9 @@ class Compression {
   Value to_blocks(Value scores, int64_t block_size) const;
 
  private:
+  /// Cells of `stride_` tokens beyond the longest sequence add nothing to a window's sum.
+  int64_t clipped(int64_t cells) const;
+
   Value number(int64_t value) const { return builder_.integer_parameter(value, Dtype::kInt32); }
 
   Builder& builder_;
