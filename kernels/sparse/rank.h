@@ -16,7 +16,7 @@ TREADLE_HOST_DEVICE uint32_t rank_of_value(float value) {
   return bits > kSign ? ~bits : bits | kSign;
 }
 
-/// The first and the last columns of a row, which are chosen before all others, and the later before the earlier.
+/// The first and the last columns of a row, which are chosen before any number, and the later before the earlier.
 struct ForcedColumns {
   int first, last;
 

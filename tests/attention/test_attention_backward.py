@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from attention_graphs import check_backward, hoppers_plans
+from attention_graphs import check_backward, declare_backward, hoppers_plans
 from attention_problem import BF16, FP16, FP32, Data, Problem
 from attention_score_mods import ARROW, SOFT_CAP, WAVY
 
@@ -139,3 +139,12 @@ def test_fp32_with_a_derived_gradient(device, size, v_size):
 @pytest.mark.parametrize("empty", [{"batch": 0}, {"queries": 0}, {"keys": 0}], ids=str)
 def test_empty_problems(device, empty):
     check_backward(device, Problem(**empty, dtype=FP32, score_mod=WAVY), "")
+
+
+def test_a_nan_query_reaches_the_values_gradient_under_dropout(device, rng):
+    p = Problem(70, 70, batch=1, heads=1, dropout=0.25)
+    data = Data(p, rng)
+    data.q[0, 0, 3] = np.nan
+    data.o, data.stats = np.zeros_like(data.d_o), np.zeros((1, 1, 70, 1), np.float32)
+    results = next(declare_backward(device, p, data).run_every_plan("hopper"))
+    assert np.isnan(results["d_v"].astype(np.float32)).any()

@@ -97,7 +97,7 @@ class BackwardScores {
   TREADLE_DEVICE auto weights(Scores scores) const {
     if constexpr (kIsPlain && Config::kHasDropout) {
 #pragma unroll
-      for (int i = 0; i < Scores::kRegisters; ++i) scores[i] = ptx::max(scores[i], 0.0F);
+      for (int i = 0; i < Scores::kRegisters; ++i) scores[i] = ptx::max_nan(scores[i], 0.0F);
     }
     return to_operand_through<typename Config::Q, typename Config::StoredProbability>(scores,
                                                                                       scalars_.probability_scale);
