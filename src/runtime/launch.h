@@ -69,6 +69,9 @@ class Arguments {
     return at;
   }
 
+  /// A struct ends on a multiple of its alignment.
+  void pad_to(size_t alignment) { bytes_.resize(round_up(bytes_.size(), alignment)); }
+
   /// `alignment` is what the kernel relies on. A call whose buffer falls short of it is refused before any launch.
   void bind_pointer(size_t at, Address address, int alignment) { pointers_.push_back({at, address, alignment}); }
   /// Copies bytes of host memory into the parameter.

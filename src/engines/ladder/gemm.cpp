@@ -74,7 +74,7 @@ std::vector<Action> actions_of(const Step& step, const GemmRung& rung, const Tar
   const int rank = rank_of(step.body.dims);
   const Expression body = step.body.regroup({{rank - 2}, {rank - 1}}).expression;
   append_operands(launch.arguments, body);
-  while (launch.arguments.bytes().size() % alignof(MatrixParams) != 0) launch.arguments.append(int64_t{0});
+  launch.arguments.pad_to(alignof(MatrixParams));
   actions.emplace_back(KernelCall{kernel_source(format("ladder_{}", rung.name), format("ladder/gemm/{}.cuh", rung.name),
                                                 fusion_source("Body", body), format("ladder::{}<Body>", rung.kernel)),
                                   std::move(launch)});

@@ -127,7 +127,7 @@ Launch launch_of(const HopperProblem& hopper, const HopperPlan& plan, const Part
   launch.arguments.append(params);
   if (hopper.form.append_params) hopper.form.append_params(launch.arguments);
   hopper.epilogue.append_operands(launch.arguments);
-  while (launch.arguments.bytes().size() % alignof(HopperParams) != 0) launch.arguments.append(int64_t{0});
+  launch.arguments.pad_to(alignof(HopperParams));
   return launch;
 }
 

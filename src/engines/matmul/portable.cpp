@@ -182,7 +182,7 @@ class PortablePlan {
     given_->epilogue.bind(binder, params.common, false);
     launch.arguments.append(params);
     given_->epilogue.append_operands(launch.arguments);
-    while (launch.arguments.bytes().size() % alignof(PortableParams) != 0) launch.arguments.append(int64_t{0});
+    launch.arguments.pad_to(alignof(PortableParams));
     return launch;
   }
 
