@@ -17,8 +17,8 @@ struct WarpShuffles : BlockSum {
   static TREADLE_DEVICE void run(const Params& p) {
     constexpr int kWarps = kThreads / kWarpThreads;
     const auto warp_sums = SharedAllocator().take<SharedArray<float, kWarps>>();
-    const int warp = warp_index(), lane = ptx::lane_index();
     const float own = warp_sum(thread_sum(p));
+    const int warp = warp_index(), lane = ptx::lane_index();
     if (lane == 0) warp_sums.store(warp, own);
     ptx::sync_block();
     if (warp > 0) return;

@@ -64,14 +64,15 @@ int widths_of(const PackedFactors& factors, const TileShape& shape) {
   return has_one_loop && factors.b.size() == 1 && factors.b[0].is_k_major ? kChunkColumns / kWidthStep : 1;
 }
 
-/// It pays where the epilogue is mostly stores, and takes registers for the chunks that have no buffer.
+/// It pays where the epilogue is mostly stores, and takes registers for the chunks that have no buffer. A body
+/// with an erf in it would then spill.
 bool defers_stores(const HopperProblem& hopper, const HopperPlan& plan) {
-  constexpr int kSpareRegisters = 32;
+  constexpr int kSpareRegisters = 32, kMostInstructions = 24;
   const EpiloguePlan& epilogue = hopper.epilogue;
   const int kept_chunks = plan.full_columns() / kChunkColumns - plan.store_buffers;
   return plan.shape.schedule == kCooperative && plan.shape.sum_columns == kMaxChunks * kChunkColumns &&
-         plan.factors->summation == Summation::kDirect && hopper.form.shapes.empty() && !epilogue.is_long() &&
-         !epilogue.stages_loads() && hopper.step.reductions.empty() &&
+         plan.factors->summation == Summation::kDirect && hopper.form.shapes.empty() &&
+         epilogue.instructions() <= kMostInstructions && !epilogue.stages_loads() && hopper.step.reductions.empty() &&
          kept_chunks * epilogue.chunk_registers() <= kSpareRegisters;
 }
 
