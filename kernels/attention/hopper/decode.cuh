@@ -101,6 +101,7 @@ class Decode {
     RegisterOperand<Probability, kSide> probabilities;
     softmax_.add(scores, NaturalExponent{}, step.is_first, step.is_first || p_.has_row_maxima, probabilities,
                  output_.sums, [](int, const Patch& powers) { return powers; });
+    ptx::sync_warp();  // Or ptxas keeps an address from the keys' product for this one, and spills it.
     output_.add(probabilities, shared_.v(stage));
   }
 

@@ -49,6 +49,7 @@ std::optional<BackwardTiling> choose_tiling(const AttentionBackward& anchor, con
 std::vector<BackwardVariant> variants_of(const AttentionBackward& anchor) {
   const BackwardVariant usual, short_steps{.has_short_steps = true};
   if (!has_small_heads(anchor)) return {usual};
+  if (!anchor.has_softmax) return {short_steps};  // Long steps have no room for both SiLU and its slope.
   const bool needs_registers =
       anchor.score || anchor.score_gradient || anchor.weight || anchor.is_sparse() || anchor.rounding;
   return needs_registers ? std::vector{short_steps, usual} : std::vector{usual, short_steps};
