@@ -210,6 +210,7 @@ def test_a_large_convolution_is_done_in_pieces(device, rng, batch, length):
     settings = {"padding": [3], "stride": [2], "dilation": [1]}
     dy = rng.integers(-1, 2, conv.result).astype(F32)
     g = device.graph()
+    g.deselect_engines(["cpu_convolution"])
     y, dx, dw = g.run(
         g.output(g.conv_fprop(g.input(x), g.input(w), **settings), F32),
         g.output(g.conv_dgrad(g.input(dy), g.input(w), **settings), like=x),
@@ -221,8 +222,9 @@ def test_a_large_convolution_is_done_in_pieces(device, rng, batch, length):
     assert g.explain().count("matmul fp32") >= 6
 
 
-def test_the_workspace_of_a_huge_convolution_is_less_than_its_input():
-    g = treadle.pygraph(io_data_type=F32, handle=treadle.create_handle("cpu"))
+@pytest.mark.parametrize("deselected", [[], ["cpu_convolution"]], ids=["whole", "decomposed"])
+def test_the_workspace_of_a_huge_convolution_is_less_than_its_input(deselected):
+    g = treadle.pygraph(io_data_type=F32, handle=treadle.create_handle("cpu")).deselect_engines(deselected)
     g.conv_fprop(
         declare(g, 1, 128, 128, 363, 363), declare(g, 128, 128, 3, 3, 3), [1] * 3, [1] * 3, [1] * 3
     ).set_output(True)

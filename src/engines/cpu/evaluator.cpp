@@ -22,8 +22,9 @@ struct Register {
   bool needs_rounding = false;   ///< Something reads it other than a store, which rounds anyway.
   bool needs_copying = false;    ///< A store may overwrite the memory that it came from before its last use.
   std::byte* storage = nullptr;
-  const void* values = nullptr;  ///< Its storage, or that of the value that it merely renames.
-  std::byte* spread = nullptr;   ///< Its values, each repeated along its run.
+  const void* values = nullptr;        ///< Its storage, or that of the value that it merely renames.
+  std::byte* spread = nullptr;         ///< Its values, each repeated along its run.
+  std::array<int64_t, 3> last_read{};  ///< The first element, rows and length. Weights are the same for every row.
   RunFunction function = nullptr;
   std::unique_ptr<Totals> totals;
 
@@ -82,7 +83,8 @@ struct Evaluator::State {
     if (term.kind == Kind::kApply) target.function = function_on_runs(term.function, argument_type);
     if (term.kind == Kind::kCast && widened(term.dtype) != widened(argument_type))
       target.function = cast_on_runs(term.dtype, argument_type);
-    has_stored |= term.kind == Kind::kStore || term.kind == Kind::kScatter;
+    // Only an output with an input's layout may share its buffer, so one value for each run overwrites no run.
+    has_stored |= (term.kind == Kind::kStore || term.kind == Kind::kScatter) && own_pace(term) == Pace::kEachPoint;
     if (term.kind == Kind::kYield) yields.push_back(term.arguments[0]);
     if (term.kind == Kind::kRowReduce) {
       target.pace = Pace::kEachRun;
@@ -90,11 +92,16 @@ struct Evaluator::State {
     }
   }
 
+  int64_t first_element(const View& view) const {
+    int64_t first = 0;
+    for (size_t axis = 0; axis < start.size(); ++axis) first += start[axis] * view.strides[axis];
+    return first;
+  }
+
   /// Calls `move(first element, stride, count, point)` for the stretches of a view that a term at this pace covers.
   template <class Move>
   void for_each_row(const View& view, Pace pace, Move move) const {
-    int64_t first = 0;
-    for (size_t axis = 0; axis < start.size(); ++axis) first += start[axis] * view.strides[axis];
+    const int64_t first = first_element(view);
     const int64_t stride = stride_along_run(view), row_stride = rows > 1 ? view.strides.end()[-2] : 0;
     if (pace != Pace::kEachPoint) return move(first, row_stride, rows, 0);
     if (stride != 0 && row_stride == stride * row_length) return move(first, stride, rows * row_length, 0);
@@ -104,8 +111,12 @@ struct Evaluator::State {
 
   void read(const Term& term, Register& target) const {
     const Operand& operand = expression.operands[term.index];
+    const std::array wanted{first_element(operand.view), rows, row_length};
+    if (std::exchange(target.last_read, wanted) == wanted) return;
+    target.values = target.storage;
     const bool is_usable_in_place = operand.role == Role::kLoad && is_floating(term.dtype) &&
-                                    term.dtype == widened(term.dtype) && !target.needs_copying;
+                                    term.dtype == widened(term.dtype) && target.pace == Pace::kEachPoint &&
+                                    !target.needs_copying;
     for_each_row(operand.view, target.pace, [&](int64_t first, int64_t stride, int64_t count, int64_t point) {
       if (is_usable_in_place && stride == 1 && count == rows * row_length) {
         target.values = bases[term.index] + bytes_of(term.dtype, first);
@@ -162,7 +173,7 @@ struct Evaluator::State {
       write_narrowed(term.dtype, const_cast<std::byte*>(bases[term.index]), first, stride, length,
                      static_cast<const std::byte*>(in[0]) + point * size);
     };
-    target.values = out;
+    if (term.kind != Kind::kRead) target.values = out;
     switch (term.kind) {
       case Kind::kRead: read(term, target); break;
       case Kind::kConstant: cast_on_runs(term.dtype, Dtype::kFloat64)(out, {&term.constant}, 1); break;
@@ -235,12 +246,9 @@ Evaluator::Evaluator(const Expression& expression, const Addresses& addresses, i
 
 Evaluator::~Evaluator() = default;
 
-void Evaluator::run(std::span<const int64_t> start, int64_t count, std::span<const void* const> anchors) {
+void Evaluator::run_rows(std::span<const int64_t> start, int64_t rows, int64_t count,
+                         std::span<const void* const> anchors) {
   state_->anchors = anchors;
-  run_rows(start, 1, count);
-}
-
-void Evaluator::run_rows(std::span<const int64_t> start, int64_t rows, int64_t count) {
   state_->start = start;
   state_->rows = rows;
   state_->row_length = count;

@@ -9,6 +9,9 @@
 
 namespace treadle::cpu {
 
+/// The registers of such a run stay in the first-level cache.
+inline constexpr int64_t kRunLength = 1024;
+
 /// Converts `count` elements, `stride` apart from element `first` of `base`, to the widened type of `dtype`.
 void read_widened(Dtype dtype, const std::byte* base, int64_t first, int64_t stride, int64_t count, void* to);
 /// The reverse, rounding as a cast does.
@@ -23,10 +26,12 @@ class Evaluator {
 
   /// Evaluates `count` points from `start` along the last axis. `anchors[i]` points at `count` values of anchor i.
   /// A row reduction covers exactly this run.
-  void run(std::span<const int64_t> start, int64_t count, std::span<const void* const> anchors = {});
+  void run(std::span<const int64_t> start, int64_t count, std::span<const void* const> anchors = {}) {
+    run_rows(start, 1, count, anchors);
+  }
 
   /// The same for several such runs, one after another along the last axis but one. Together they fit the capacity.
-  void run_rows(std::span<const int64_t> start, int64_t rows, int64_t count);
+  void run_rows(std::span<const int64_t> start, int64_t rows, int64_t count, std::span<const void* const> anchors);
 
   /// The `count` values of result `index`, until the next run.
   const void* yielded(int index) const;

@@ -1,8 +1,11 @@
 // The CPU engine for steps without an anchor: pointwise work, rows and reductions.
+#include "engines/cpu/map.h"
+
 #include <algorithm>
 
-#include "engines/cpu/evaluator.h"
+#include "engines/cpu/indices.h"
 #include "engines/cpu/reducers.h"
+#include "engines/cpu/walker.h"
 #include "engines/engine.h"
 #include "support/parallel.h"
 
@@ -10,56 +13,11 @@ namespace treadle {
 namespace cpu {
 namespace {
 
-// A run's registers stay in the first-level cache, and a row's in the second.
-constexpr int64_t kRunLength = 1024, kLongestRow = 1 << 16;
+constexpr int64_t kLongestRow = 1 << 16;  // Its registers stay in the second-level cache.
 constexpr int64_t kShortRun = 16;
 constexpr int64_t kPointsPerTask = 1 << 14;
 // Fixed, so that the order of a sum does not depend on the number of threads.
 constexpr int64_t kReductionParts = 32;
-
-/// Walks an expression's points by their row-major numbers.
-class Walker {
- public:
-  Walker(const Expression& expression, const Addresses& addresses, int64_t run_length = kRunLength)
-      : dims_(expression.dims),
-        capacity_(std::min(run_length, volume(dims_))),
-        evaluator_(expression, addresses, capacity_),
-        point_(dims_.size()) {}
-
-  Evaluator& evaluator() { return evaluator_; }
-
-  /// Calls `visit(start, done, length)` for each run, `done` points after `first`.
-  template <class Visit>
-  void for_each_run(int64_t first, int64_t count, Visit visit) {
-    for (int64_t done = 0, length = 0; done < count; done += length) {
-      move_to(first + done);
-      length = std::min({count - done, dims_.back() - point_.back(), capacity_});
-      visit(std::span<const int64_t>(point_), done, length);
-    }
-  }
-
-  /// Short rows go through the evaluator several at a time.
-  void evaluate(int64_t first, int64_t count) {
-    const int64_t row = dims_.back();
-    if (dims_.size() < 2 || 2 * row > capacity_)
-      return for_each_run(first, count, [&](auto start, int64_t, int64_t length) { evaluator_.run(start, length); });
-    for (int64_t done = 0, rows = 0; done < count; done += rows * row) {
-      move_to(first + done);
-      rows = std::min({(count - done) / row, dims_.end()[-2] - point_.end()[-2], capacity_ / row});
-      evaluator_.run_rows(point_, rows, row);
-    }
-  }
-
- private:
-  void move_to(int64_t number) {
-    for (int axis = rank_of(dims_) - 1; axis >= 0; number /= dims_[axis--]) point_[axis] = number % dims_[axis];
-  }
-
-  const Dims& dims_;
-  int64_t capacity_;
-  Evaluator evaluator_;
-  Dims point_;
-};
 
 HostCall map_call(Expression expression, bool needs_whole_rows) {
   const int64_t row = expression.dims.back(), unit = needs_whole_rows || row < kRunLength ? row : 1;
@@ -106,7 +64,7 @@ class ReductionCall {
         std::vector<AllTotals> partial(parts);
         parallel_for(parts, 1, [&](int64_t part, int64_t parts_end) {
           for (; part < parts_end; ++part)
-            partial[part] = accumulate(addresses, first, count, length_ * part / parts, length_ * (part + 1) / parts);
+            partial[part] = accumulate(addresses, first, count, {length_ * part / parts, length_ * (part + 1) / parts});
         });
         finish(addresses, first, count, partial);
       }
@@ -116,29 +74,30 @@ class ReductionCall {
  private:
   using AllTotals = std::vector<std::unique_ptr<Totals>>;
 
-  AllTotals accumulate(const Addresses& addresses, int64_t first, int64_t count, int64_t from, int64_t to) const {
+  AllTotals accumulate(const Addresses& addresses, int64_t first, int64_t count, Interval steps) const {
     AllTotals totals;
     for (const Reduction::Input& input : reduction_.inputs)
       totals.emplace_back(Totals::make(input.reducer, input.dtype))->reset(count);
     Walker walker(body_, addresses);
-    const auto walk = [&](int64_t first_point, int64_t points, auto add) {
-      walker.for_each_run(first_point, points, [&](auto start, int64_t done, int64_t length) {
-        walker.evaluator().run(start, length);
-        for (size_t i = 0; i < totals.size(); ++i)
-          add(*totals[i], done, walker.evaluator().yielded(reduction_.inputs[i].yield), length);
-      });
-    };
-    if (runs_along_results_) {
-      for (int64_t step = from; step < to; ++step) {
-        walk(step * results_ + first, count, [](Totals& into, int64_t done, const void* values, int64_t length) {
-          into.add_each(done, values, length);
-        });
-      }
-    } else {
-      for (int64_t result = 0; result < count; ++result) {
-        walk((first + result) * length_ + from, to - from,
-             [&](Totals& into, int64_t, const void* values, int64_t length) { into.add_run(result, values, length); });
-      }
+    // The body is a matrix, of which some rows and a stretch of each are wanted.
+    const Interval results{first, first + count};
+    const Interval outer = runs_along_results_ ? steps : results, inner = runs_along_results_ ? results : steps;
+    const int64_t pitch = runs_along_results_ ? results_ : length_, together = inner.size() == pitch ? outer.size() : 1;
+    for (int64_t line = 0; line < outer.size(); line += together) {
+      walker.for_each_run((outer.begin + line) * pitch + inner.begin, together * inner.size(),
+                          [&](auto start, int64_t done, int64_t rows, int64_t length) {
+                            walker.evaluator().run_rows(start, rows, length, {});
+                            for (size_t i = 0; i < totals.size(); ++i) {
+                              const Reduction::Input& input = reduction_.inputs[i];
+                              const auto* values =
+                                  static_cast<const std::byte*>(walker.evaluator().yielded(input.yield));
+                              for (int64_t at = done; at < done + rows * length;
+                                   at += length, values += bytes_of(input.dtype, length)) {
+                                runs_along_results_ ? totals[i]->add_each(at % inner.size(), values, length)
+                                                    : totals[i]->add_run(line + at / inner.size(), values, length);
+                              }
+                            }
+                          });
     }
     return totals;
   }
@@ -151,12 +110,12 @@ class ReductionCall {
     std::vector<std::complex<double>> room(totals.size() * count);
     std::vector<const void*> anchors(totals.size());
     Walker walker(tail_, addresses);
-    walker.for_each_run(first, count, [&](auto start, int64_t done, int64_t length) {
+    walker.for_each_run(first, count, [&](auto start, int64_t done, int64_t rows, int64_t length) {
       for (size_t i = 0; i < totals.size(); ++i) {
-        totals[i]->read(done, length, &room[i * count]);
+        totals[i]->read(done, rows * length, &room[i * count]);
         anchors[i] = &room[i * count];
       }
-      walker.evaluator().run(start, length, anchors);
+      walker.evaluator().run_rows(start, rows, length, anchors);
     });
   }
 
@@ -181,10 +140,7 @@ Offer offer(const Step& step, const Target& /*target*/) {
   if (step.reductions.size() + (step.row_axes != 0 ? 1 : 0) > 1)
     return decline("it reduces over one set of axes at a time");
   if (!step.reductions.empty()) return offer_of(step, "reduction", [&step] { return ReductionCall(step); });
-  if (step.row_axes == 0) {
-    return offer_of(step, "pointwise",
-                    [&body] { return map_call(body.regroup({run_order(body, ~AxisSet{0})}).expression, false); });
-  }
+  if (step.row_axes == 0) return offer_of(step, "pointwise", [&body] { return pointwise_call(body); });
   auto [rows, ranks] = body.regroup({body.memory_order(~step.row_axes), body.memory_order(step.row_axes)});
   if (ranks[1] != 1 || rows.dims.back() > kLongestRow || !contains(step.row_axes, body.memory_order().back())) {
     return decline("a row must be one contiguous run of at most {} elements", kLongestRow);
@@ -193,6 +149,11 @@ Offer offer(const Step& step, const Target& /*target*/) {
 }
 
 }  // namespace
+
+HostCall pointwise_call(const Expression& expression) {
+  return map_call(expression.regroup({run_order(expression, ~AxisSet{0})}).expression, false);
+}
+
 }  // namespace cpu
 
 extern const Engine kCpuMap{"cpu_map", Engine::Family::kCpu, cpu::offer};

@@ -122,15 +122,7 @@ KernelCall pointwise_call(const Expression& expression, const Target& target) {
 }
 
 KernelCall repack_call(const View& from, const View& to, const Target& target) {
-  Expression copy{to.dims};
-  int value = map::add_read(copy, {Operand::Role::kLoad, from});
-  if (from.dtype != to.dtype) {
-    for (const Dtype dtype : {widened(from.dtype), to.dtype}) {
-      value = map::add_term(copy, {Term::Kind::kCast, dtype, {value, Term::kNone, Term::kNone}});
-    }
-  }
-  map::add_store(copy, value, to);
-  return pointwise_call(copy, target);
+  return pointwise_call(map::copy_of(from, to), target);
 }
 
 extern const Engine kPointwise{"pointwise", Engine::Family::kGeneric, map::offer};

@@ -45,6 +45,17 @@ void add_yield(Expression& expression, int index, const std::array<int, 3>& argu
   add_term(expression, {kYield, expression.terms[arguments[0]].dtype, arguments, index});
 }
 
+Expression copy_of(const View& from, const View& to) {
+  Expression copy{to.dims};
+  int value = add_read(copy, {Operand::Role::kLoad, from});
+  if (from.dtype != to.dtype) {
+    for (const Dtype dtype : {widened(from.dtype), to.dtype})
+      value = add_term(copy, {kCast, dtype, {value, Term::kNone, Term::kNone}});
+  }
+  add_store(copy, value, to);
+  return copy;
+}
+
 std::vector<int> take_yields(Expression& expression) {
   move_terms(expression, kYield, false);
   std::vector<int> values(expression.count(kYield));

@@ -12,6 +12,9 @@ int add_apply(Expression& expression, Function function, int first, int second);
 void add_store(Expression& expression, int value, const View& view);
 void add_yield(Expression& expression, int index, const std::array<int, 3>& arguments);
 
+/// Between views of the same dims, with a cast if their types differ.
+Expression copy_of(const View& from, const View& to);
+
 /// Removes the yields, and returns the term that each one gave.
 std::vector<int> take_yields(Expression& expression);
 
