@@ -171,6 +171,7 @@ class RandomGraph:
                 + (floor[index] if isinstance(floor, list) else floor)
                 + (0 if is_exact and not moved.any() else (error + 2) * epsilon * np.abs(result))
             )
+            require(not np.isnan(slack).any())  # Rounding to bool would make that look certain.
             result, slack = round_known(result, slack, dtype)
             require(
                 np.all(np.isfinite(slack))

@@ -50,9 +50,9 @@ RunFunction of_reals(Function function) {
     case kFloor: return each<T>([](T a) { return std::floor(a); });
     case kCeil: return each<T>([](T a) { return std::ceil(a); });
     case kExp: return exponential<T>;
-    case kExpm1: return each<T>([](T a) { return std::expm1(a); });
+    case kExpm1: return vectorised<T>([](const auto& a) { return a.expm1(); });
     case kLog: return each<T>([](T a) { return std::log(a); });
-    case kLog1p: return each<T>([](T a) { return std::log1p(a); });
+    case kLog1p: return vectorised<T>([](const auto& a) { return a.log1p(); });
     case kSqrt: return each<T>([](T a) { return std::sqrt(a); });
     case kRsqrt: return each<T>([](T a) { return 1 / std::sqrt(a); });
     case kSin: return each<T>([](T a) { return std::sin(a); });
