@@ -136,7 +136,7 @@ def options(g, p, data, backward=False):
         chosen["dropout"] = (g.input(data.kept.astype(p.dtype)), *(g.scalar(scale, rank=4) for scale in scales))
     elif p.dropout:
         chosen["dropout"] = (p.dropout, g.input(column([1234], np.int64)), g.input(column([56], np.int64)))
-    return chosen
+    return chosen | {"use_deterministic_algorithm": p.deterministic}
 
 
 def declare_forward(device, p, data):
@@ -184,7 +184,7 @@ def declare_backward(device, p, data):
     q, *rest = (tensors.input(array, p.q_lengths) for array in given)
     k, v = (tensors.input(array, p.k_lengths) for array in (data.k, data.v))
     backward = g.hstu_attention_backward if p.hstu else g.sdpa_backward
-    d_q, d_k, d_v = backward(q, k, v, *rest, use_deterministic_algorithm=p.deterministic, **chosen)
+    d_q, d_k, d_v = backward(q, k, v, *rest, **chosen)
     tensors.output("d_q", d_q, data.q.shape, p.out_dtype, p.q_lengths)
     tensors.output("d_k", d_k, data.k.shape, p.out_dtype, p.k_lengths)
     tensors.output("d_v", d_v, data.v.shape, p.out_dtype, p.k_lengths)

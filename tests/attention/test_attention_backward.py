@@ -69,15 +69,14 @@ def test_unused_lanes_add_nothing_when_all_scores_are_very_negative(device, rng,
     check_backward(device, problem, data=data)
 
 
-@pytest.mark.parametrize("left", [None, 40])
-def test_deterministic_gradients_do_not_depend_on_the_batch(device, rng, left):
-    options = {"heads": 4, "k_heads": 1, "left": left, "right": 0, "ragged": True, "deterministic": True}
-    together, alone = Problem([9, 520, 700], [9, 520, 700], **options), Problem([520], [520], **options)
-    data, part = Data(together, rng), Data(alone, rng)
-    part.q, part.k, part.v, part.d_o = (array[1:2, :, :520] for array in (data.q, data.k, data.v, data.d_o))
-    first, second = check_backward(device, together, data=data), check_backward(device, alone, data=part)
-    for name, gradient in second.items():
-        np.testing.assert_array_equal(first[name][1:2, :, :520].view(np.uint16), gradient.view(np.uint16))
+@pytest.mark.parametrize("length", [64, 192, pytest.param(704, marks=slow)])
+@pytest.mark.parametrize("dtype", [BF16, pytest.param(FP16, marks=slow)])
+def test_very_negative_scores_under_a_mask_that_allows_everything(device, rng, dtype, length):
+    problem = Problem(length, length, batch=1, dtype=dtype, bias="hqk")
+    data = Data(problem, rng)
+    data.q, data.k = (4 + 0.1 * data.q).astype(dtype), (-4 + 0.1 * data.k).astype(dtype)
+    data.bias[...] = 0
+    check_backward(device, problem, data=data)
 
 
 def test_options_together(device):

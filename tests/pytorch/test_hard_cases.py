@@ -1,4 +1,4 @@
-"""Layouts, reuse of plans, devices and CUDA graphs, where attention libraries have failed their users."""
+"""Layouts, repeatability, reuse of plans, devices and CUDA graphs: where attention libraries have failed."""
 
 import contextlib
 import functools
@@ -12,7 +12,7 @@ from torch_cases import Maker, assert_close, assert_matches, plain_attention, re
 from torch_emulation import OnEmulator
 
 import treadle
-from treadle.torch import attention_op, flex_attention, linear
+from treadle.torch import attention_op, flex_attention, linear, varlen_attention
 from treadle.torch import scaled_dot_product_attention as attention
 
 pytestmark = pytest.mark.devices("cpu", "cuda")
@@ -57,6 +57,55 @@ def test_inputs_and_masks_that_are_expanded(make):
     mask = torch.rand(3, 1, 1, 64, device=make.device) < 0.7
     for given in (None, mask):
         assert_matches(*(functools.partial(f, attn_mask=given) for f in (attention, reference)), *tensors)
+
+
+@pytest.mark.devices("cpu", "emulated", "cuda")
+def test_statistics_have_their_own_strides(make):
+    def heads_last(saved):
+        return saved.transpose(1, 2).contiguous().transpose(1, 2) if saved.shape == (2, 4, 96) else saved
+
+    def function(*tensors):
+        with torch.autograd.graph.saved_tensors_hooks(heads_last, lambda saved: saved):
+            return attention(*tensors)
+
+    assert_matches(function, reference, *(make(2, 4, 96, 64) for _ in range(3)))
+
+
+@pytest.mark.slow
+def test_one_query_on_very_many_keys_has_gradients(make):
+    heads = 2 if make.device == "cpu" else 16
+    assert_matches(attention, reference, make(1, heads, 1, 64), *(make(1, heads, 65536, 64) for _ in range(2)))
+
+
+@pytest.fixture
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+def packed_results(tensors, gradient, lengths):
+    starts = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=gradient.device)
+    tensors = [tensor[: sum(lengths)] for tensor in tensors]
+    output = varlen_attention(*tensors, starts, starts, max(lengths), max(lengths))
+    return output, *torch.autograd.grad(output, tensors, gradient[: sum(lengths)])
+
+
+@pytest.mark.devices("cuda")
+def test_deterministic_runs_of_a_long_sequence_agree_to_the_bit(make, deterministic):
+    lengths = [32768, 100, 7]
+    *tensors, gradient = (make(sum(lengths), 8, 128) for _ in range(4))
+    first = packed_results(tensors, gradient, lengths)
+    for _ in range(19):
+        assert all(map(torch.equal, packed_results(tensors, gradient, lengths), first))
+
+
+@pytest.mark.devices("cpu", "emulated", "cuda")
+def test_a_deterministic_sequence_has_the_same_bits_among_others(make, deterministic):
+    for lengths in [[197, 600]] + [[4096] + [8] * 63] * (make.device != "cpu"):
+        *tensors, gradient = (make(sum(lengths), 2, 64) for _ in range(4))
+        alone, together = (packed_results(tensors, gradient, some) for some in (lengths[:1], lengths))
+        assert all(torch.equal(a, b[: lengths[0]]) for a, b in zip(alone, together, strict=True))
 
 
 def test_a_plan_is_not_reused_for_other_strides_or_types(make):

@@ -129,6 +129,10 @@ class SDPA_attributes : public Attributes<SDPA_attributes> {
     node_.set_input("SINK_TOKEN", sink_token);
     return *this;
   }
+  SDPA_attributes& set_deterministic_algorithm(bool deterministic) {
+    node_.set_integer("deterministic", deterministic);
+    return *this;
+  }
   SDPA_attributes& set_generate_stats(bool generate_stats) {
     node_.set_integer("generate_stats", generate_stats);
     return *this;
@@ -309,6 +313,10 @@ class SDPA_backward_attributes : public Attributes<SDPA_backward_attributes> {
     node_.set_input("SINK_TOKEN", sink_token);
     return *this;
   }
+  SDPA_backward_attributes& set_deterministic_algorithm(bool deterministic) {
+    node_.set_integer("deterministic", deterministic);
+    return *this;
+  }
   SDPA_backward_attributes& set_dbias(const TensorPtr& d_bias) {
     node_.set_output("dBias", d_bias);
     return *this;
@@ -328,10 +336,6 @@ class SDPA_backward_attributes : public Attributes<SDPA_backward_attributes> {
                         {"Q", "K", "V", "BIAS", "PAGE_TABLE_K", "PAGE_TABLE_V", "max_seq_len_kv"},
                         {}},
                        score_mod_bprop);
-    return *this;
-  }
-  SDPA_backward_attributes& set_deterministic_algorithm(bool deterministic) {
-    node_.set_integer("deterministic", deterministic);
     return *this;
   }
   SDPA_backward_attributes& set_dsink_token(const TensorPtr& dsink_token) {
@@ -469,6 +473,10 @@ class SDPA_fp8_backward_attributes : public Attributes<SDPA_fp8_backward_attribu
     node_.set_input("SINK_TOKEN", sink_token);
     return *this;
   }
+  SDPA_fp8_backward_attributes& set_deterministic_algorithm(bool deterministic) {
+    node_.set_integer("deterministic", deterministic);
+    return *this;
+  }
   SDPA_fp8_backward_attributes& set_dbias(const TensorPtr& d_bias) {
     node_.set_output("dBias", d_bias);
     return *this;
@@ -488,10 +496,6 @@ class SDPA_fp8_backward_attributes : public Attributes<SDPA_fp8_backward_attribu
                         {"Q", "K", "V", "BIAS", "PAGE_TABLE_K", "PAGE_TABLE_V", "max_seq_len_kv"},
                         {}},
                        score_mod_bprop);
-    return *this;
-  }
-  SDPA_fp8_backward_attributes& set_deterministic_algorithm(bool deterministic) {
-    node_.set_integer("deterministic", deterministic);
     return *this;
   }
   SDPA_fp8_backward_attributes& set_dsink_token(const TensorPtr& dsink_token) {
@@ -664,6 +668,10 @@ class HSTU_attributes : public Attributes<HSTU_attributes> {
     node_.set_input("SINK_TOKEN", sink_token);
     return *this;
   }
+  HSTU_attributes& set_deterministic_algorithm(bool deterministic) {
+    node_.set_integer("deterministic", deterministic);
+    return *this;
+  }
   HSTU_attributes& set_output_scale(const TensorPtr& output_scale) {
     node_.set_input("OUTPUT_SCALE", output_scale);
     return *this;
@@ -810,6 +818,10 @@ class HSTU_backward_attributes : public Attributes<HSTU_backward_attributes> {
     node_.set_input("SINK_TOKEN", sink_token);
     return *this;
   }
+  HSTU_backward_attributes& set_deterministic_algorithm(bool deterministic) {
+    node_.set_integer("deterministic", deterministic);
+    return *this;
+  }
   HSTU_backward_attributes& set_output_scale(const TensorPtr& output_scale) {
     node_.set_input("OUTPUT_SCALE", output_scale);
     return *this;
@@ -820,10 +832,6 @@ class HSTU_backward_attributes : public Attributes<HSTU_backward_attributes> {
   }
   HSTU_backward_attributes& set_dbias(const TensorPtr& d_bias) {
     node_.set_output("dBias", d_bias);
-    return *this;
-  }
-  HSTU_backward_attributes& set_deterministic_algorithm(bool deterministic) {
-    node_.set_integer("deterministic", deterministic);
     return *this;
   }
 };

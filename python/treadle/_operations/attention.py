@@ -54,6 +54,7 @@ def sdpa(
     mask_mod: Callable[[Any, tensor], tensor] | None = None,
     key_intervals: tensor | None = None,
     zero_padding: bool | None = None,
+    use_deterministic_algorithm: bool = False,
 ) -> list[tensor]:
     """softmax(attn_scale * Q * K^T) * V, for Q [B, Hq, Sq, D], K [B, Hk, Skv, D] and V [B, Hv, Skv, Dv]. Stats is the
     logarithm of each row's sum of exponentials, which sdpa_backward needs. See docs/attention.md.
@@ -120,6 +121,7 @@ def sdpa(
     )
     node.tensor("KEY_INTERVALS", key_intervals)
     node.flag("zero_padding", zero_padding)
+    node.flag("deterministic", use_deterministic_algorithm)
     return self._add_node(node, [("O", 0), ("Stats", 1)])
 
 
@@ -167,6 +169,7 @@ def scaled_dot_product_flash_attention(
     mask_mod: Callable[[Any, tensor], tensor] | None = None,
     key_intervals: tensor | None = None,
     zero_padding: bool | None = None,
+    use_deterministic_algorithm: bool = False,
 ) -> list[tensor]:
     """softmax(attn_scale * Q * K^T) * V, for Q [B, Hq, Sq, D], K [B, Hk, Skv, D] and V [B, Hv, Skv, Dv]. Stats is the
     logarithm of each row's sum of exponentials, which sdpa_backward needs. See docs/attention.md.
@@ -233,6 +236,7 @@ def scaled_dot_product_flash_attention(
     )
     node.tensor("KEY_INTERVALS", key_intervals)
     node.flag("zero_padding", zero_padding)
+    node.flag("deterministic", use_deterministic_algorithm)
     return self._add_node(node, [("O", 0), ("Stats", 1)])
 
 
@@ -274,6 +278,7 @@ def sdpa_fp8(
     sink_token: tensor | None = None,
     cu_seq_len_q: tensor | None = None,
     cu_seq_len_kv: tensor | None = None,
+    use_deterministic_algorithm: bool = False,
 ) -> list[tensor]:
     """sdpa on fp8 tensors with one scale each: a real value is the stored one times its descale, and O is stored times
     scale_o. Amax_S is the largest probability and Amax_O the largest real magnitude in O.
@@ -328,6 +333,7 @@ def sdpa_fp8(
     node.tensor("SINK_TOKEN", sink_token)
     node.tensor("CU_SEQ_LEN_Q", cu_seq_len_q)
     node.tensor("CU_SEQ_LEN_KV", cu_seq_len_kv)
+    node.flag("deterministic", use_deterministic_algorithm)
     return self._add_node(node, [("O", 0), ("Stats", 1), ("Amax_S", 2), ("Amax_O", 3)])
 
 
@@ -850,6 +856,7 @@ def hstu_attention(
     max_total_seq_len_q: int | None = None,
     max_total_seq_len_kv: int | None = None,
     zero_padding: bool | None = None,
+    use_deterministic_algorithm: bool = False,
 ) -> tensor:
     """output_scale * silu(attn_scale * Q * K^T + bias) * V over the keys that each query sees, with the tensors and
     masks of sdpa. See docs/hstu.md.
@@ -903,6 +910,7 @@ def hstu_attention(
     node.integer("max_total_seq_len_q", max_total_seq_len_q)
     node.integer("max_total_seq_len_kv", max_total_seq_len_kv)
     node.flag("zero_padding", zero_padding)
+    node.flag("deterministic", use_deterministic_algorithm)
     return self._add_node(node, [("O", 0)])[0]
 
 

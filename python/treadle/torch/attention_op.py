@@ -159,6 +159,7 @@ def _common(graph: OpGraph) -> tuple[Side, Side, dict[str, Any]]:
         "diagonal_band_right_bound": given.right_bound,
         "diagonal_alignment": alignment.BOTTOM_RIGHT if given.bottom_right else alignment.TOP_LEFT,
         "use_padding_mask": bool(queries.options or keys.options),
+        "use_deterministic_algorithm": torch.are_deterministic_algorithms_enabled(),
         "name": "attention",
     }
     return queries, keys, options | queries.options | keys.options
@@ -191,7 +192,6 @@ def _declare_gradients(graph: OpGraph, wanted: dict[str, Tensor]) -> None:
         o=queries.read(given.output),
         dO=queries.read(given.gradient),
         stats=queries.read(given.lse, is_lse=True),
-        use_deterministic_algorithm=torch.are_deterministic_algorithms_enabled(),
         **options,
     )
     for name, side, gradient in zip(("query", "key", "value"), (queries, keys, keys), found, strict=True):

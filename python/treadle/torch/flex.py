@@ -114,7 +114,7 @@ def _options(graph: OpGraph) -> dict[str, Any]:
     dims = [*graph.arguments["query"].shape[:3], graph.arguments["key"].shape[2]]
     scores = ScoreGraph(graph, dims, [getattr(given, name) for name in _CAPTURED])
     options = {"q": given.query, "k": given.key, "v": given.value, "attn_scale": scale_of(graph)}
-    options["name"] = "flex_attention"
+    options |= {"use_deterministic_algorithm": torch.are_deterministic_algorithms_enabled(), "name": "flex_attention"}
     if given.score:
         options["score_mod"] = lambda _, score: scores.run(given.score, score).tensor
     if given.kv_indices is None:
@@ -147,7 +147,6 @@ def _declare_gradients(graph: OpGraph, wanted: dict[str, Tensor]) -> None:
         o=given.output,
         dO=given.gradient,
         stats=graph.view(given.lse, _as_column),
-        use_deterministic_algorithm=torch.are_deterministic_algorithms_enabled(),
         **_options(graph),
     )
     for name, gradient in zip(("query", "key", "value"), found, strict=True):

@@ -172,6 +172,7 @@ def _options(graph: OpGraph) -> tuple[Side, Side, dict[str, Any]]:
         "diagonal_band_right_bound": given.right_bound,
         "diagonal_alignment": alignment.BOTTOM_RIGHT if given.bottom_right else alignment.TOP_LEFT,
         "use_padding_mask": bool(queries.options),
+        "use_deterministic_algorithm": given.deterministic or torch.are_deterministic_algorithms_enabled(),
     }
     return queries, keys, options | queries.options | keys.options
 
@@ -192,7 +193,6 @@ def _declare_gradients(graph: OpGraph, wanted: dict[str, Tensor]) -> None:
     given = graph.named
     queries, keys, options = _options(graph)
     options["dO"] = queries.read(given.gradient)
-    options["use_deterministic_algorithm"] = given.deterministic or torch.are_deterministic_algorithms_enabled()
     if "bias" in wanted:
         options["dBias"] = graph.write(treadle.tensor(), wanted["bias"])
     if given.output_scale is None:

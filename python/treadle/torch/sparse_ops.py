@@ -252,6 +252,7 @@ def _declare_latent(graph: OpGraph, query: Any, cache: Any, seq_len_kv: Any, tab
         use_causal_mask_bottom_right=graph.named.is_causal,
         paged_attention_k_table=table,
         paged_attention_v_table=table,
+        use_deterministic_algorithm=torch.are_deterministic_algorithms_enabled(),
     )
     graph.write(output, graph.results[0])
     graph.write(lse, graph.results[1], _per_row)

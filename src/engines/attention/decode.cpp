@@ -25,8 +25,8 @@ bool can_decode(const AttentionForward& anchor) {
   const bool reads = is_16_bit_float(type) && anchor.k.view.dtype == anchor.v.view.dtype && is_readable(anchor.q) &&
                      is_readable(anchor.k) && is_readable(anchor.v);
   const bool steps_are_runs = piece_rows(anchor.k, kSide) == kSide && piece_rows(anchor.v, kSide) == kSide;
-  return rows_of(anchor) <= kSide && steps_are_runs && !has_options && reads && bits_of(anchor.o.view.dtype) >= 16 &&
-         bits_of(anchor.o.view.dtype) <= 32 && is_readable(anchor.o) &&
+  return !anchor.is_deterministic && rows_of(anchor) <= kSide && steps_are_runs && !has_options && reads &&
+         bits_of(anchor.o.view.dtype) >= 16 && bits_of(anchor.o.view.dtype) <= 32 && is_readable(anchor.o) &&
          anchor.batches() * anchor.heads() * ceil_div(anchor.keys.capacity, kSide) <
              std::numeric_limits<int>::max() / 2;
 }

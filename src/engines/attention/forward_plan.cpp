@@ -119,7 +119,7 @@ class ForwardPlan {
     constexpr int kKeysPerQuery = 8;
     constexpr double kMergeMicroseconds = 6;
     constexpr double kBytesPerSmMicrosecond = 5e4;
-    if (skips_blocks(anchor_) || anchor_.v.features() % 4 != 0) return false;
+    if (anchor_.is_deterministic || skips_blocks(anchor_) || anchor_.v.features() % 4 != 0) return false;
     if (key_blocks() * tiling_.keys < kKeysPerQuery * anchor_.queries.capacity) return false;
     if (tiles_ * key_blocks() > std::numeric_limits<int>::max() / 2) return false;
 

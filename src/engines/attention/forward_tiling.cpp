@@ -11,6 +11,10 @@ int ForwardTiling::block_bytes() const {
   return keys * (features * (widens_keys ? 1 : query_bytes) + value_features * (widens_values ? 1 : 2));
 }
 
+int64_t planned_queries(const AttentionForward& anchor) {
+  return anchor.is_deterministic ? device::kMaxLength : anchor.queries.capacity;
+}
+
 int64_t keys_seen(const AttentionForward& anchor, int64_t queries) {
   return std::min(anchor.keys.capacity, int64_t{anchor.band.left} + anchor.band.right + queries - 1);
 }
@@ -33,17 +37,20 @@ hopper::Packing choose_packing(const AttentionForward& anchor) {
   constexpr int kRows = 2 * kWarpgroupRows;
   const int64_t group =
       anchor.block_mask || anchor.drop_probability ? 1 : std::gcd(anchor.heads_per_group(), anchor.heads_per_map());
+  const auto tiles = [&](hopper::Packing packing) {
+    return anchor.heads() / packing.heads * ceil_div(planned_queries(anchor), kRows >> packing.log2);
+  };
   hopper::Packing best{1, 0};
   for (int heads = 2; heads <= std::min<int64_t>(group, kWarpgroupRows); ++heads) {
     const hopper::Packing tried{heads, static_cast<int>(std::bit_width(static_cast<unsigned>(heads - 1)))};
-    if (group % heads == 0 && tile_count(anchor, tried, kRows) <= tile_count(anchor, best, kRows)) best = tried;
+    if (group % heads == 0 && tiles(tried) <= tiles(best)) best = tried;
   }
   return best;
 }
 
 bool takes_short_tiles(const AttentionForward& anchor) {
   const int log2 = choose_packing(anchor).log2;
-  return anchor.queries.capacity << log2 <= kWarpgroupRows || 2 * kWarpgroupRows >> log2 > most_queries(anchor);
+  return planned_queries(anchor) << log2 <= kWarpgroupRows || 2 * kWarpgroupRows >> log2 > most_queries(anchor);
 }
 
 bool can_widen(const AttentionForward& anchor, const TokenTensor& tensor) {

@@ -29,6 +29,8 @@ struct ForwardTiling {
   int block_bytes() const;
 };
 
+/// The length that tiles are chosen for. In a deterministic problem it must not follow the longest sequence.
+int64_t planned_queries(const AttentionForward& anchor);
 /// The most keys that a run of so many queries sees.
 int64_t keys_seen(const AttentionForward& anchor, int64_t queries);
 /// Whether the band gives each query more keys than the one before, or fewer.

@@ -82,6 +82,7 @@ ForwardVariant likeliest_variant(const AttentionForward& anchor, const Target& t
   constexpr int kLong = 2048;  // Taller tiles waste too much on shorter sequences.
   // Where a block map leaves a tile one warpgroup, another block's products can run under its exponentials.
   if (takes_short_tiles(anchor)) return {.rows = kWarpgroupRows, .is_paired = anchor.block_map.has_value()};
+  if (anchor.is_deterministic) return {.rows = 2 * kWarpgroupRows};
   const hopper::Packing packing = choose_packing(anchor);
   const auto fills_gpu = [&](int consumers) {
     return tile_count(anchor, packing, consumers * kWarpgroupRows) > target.sm_count;
@@ -96,10 +97,11 @@ ForwardVariant likeliest_variant(const AttentionForward& anchor, const Target& t
 }
 
 /// A copy is converted once, and the kernel converts for each tile of queries. A paged cache under packed queries is a
-/// server's, where most sequences have one query.
+/// server's, where most sequences have one query. A deterministic problem cannot choose by its sizes.
 bool widening_is_cheaper(const AttentionForward& anchor) {
   constexpr int kFewRows = 8 * kWarpgroupRows;
-  return anchor.queries.capacity * anchor.heads_per_group() <= kFewRows || (anchor.k.page_table && anchor.q.offsets);
+  return anchor.is_deterministic || anchor.queries.capacity * anchor.heads_per_group() <= kFewRows ||
+         (anchor.k.page_table && anchor.q.offsets);
 }
 
 std::vector<ForwardVariant> variants_of(const AttentionForward& anchor, const Target& target) {
@@ -108,7 +110,7 @@ std::vector<ForwardVariant> variants_of(const AttentionForward& anchor, const Ta
     const int consumers = leaves_room_for_four_warpgroups(head_class(anchor.v)) ? 2 : 1;
     return {{.rows = std::min(likeliest.rows, consumers * kWarpgroupRows), .widens = true}};
   }
-  if (takes_short_tiles(anchor)) return {likeliest};
+  if (takes_short_tiles(anchor) || anchor.is_deterministic) return {likeliest};
   if (likeliest.rows != 2 * kWarpgroupRows) return {likeliest, {.rows = 2 * kWarpgroupRows}};
   if (can_take_three_consumers(anchor)) return {likeliest, {.rows = 3 * kWarpgroupRows}};
   return {likeliest};
@@ -141,7 +143,8 @@ ForwardTiling choose_tiling(const AttentionForward& anchor, const ForwardVariant
     for (const int keys : {80, 96}) improve(&ForwardTiling::keys, keys);
   }
   if (!anchor.block_map || anchor.block_map->key_block % 128 == 0) improve(&ForwardTiling::keys, 128);
-  if (tiling.keys == 128 && tiling.consumers() == 2 && takes_any_width && anchor.k.page_table == nullptr) {
+  if (tiling.keys == 128 && tiling.consumers() == 2 && takes_any_width && anchor.k.page_table == nullptr &&
+      !anchor.is_deterministic) {
     // Under a diagonal, wider blocks waste more.
     const int widest = tiling.value_features <= 64 && !has_ramp(anchor) ? 208 : 144;
     const int queries = tiling.rows >> choose_packing(anchor).log2;

@@ -51,7 +51,7 @@ ForwardTiling forward_tiling(const AttentionForward& anchor, const ForwardVarian
 
   tile.rows = variant.rows;
   tile.keys = fewest_keys;
-  const bool fills_gpu = anchor.batches() * anchor.heads() * anchor.queries.capacity >= tile.rows * target.sm_count;
+  const bool fills_gpu = anchor.batches() * anchor.heads() * planned_queries(anchor) >= tile.rows * target.sm_count;
   if (!fills_gpu || !has_registers() || !shares_sm()) tile.rows = kWarpgroupRows;
   tile.keys = most_keys;
   while (tile.keys > fewest_keys && !(has_registers() && shares_sm())) tile.keys /= 2;

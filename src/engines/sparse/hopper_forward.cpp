@@ -69,7 +69,7 @@ class ForwardPlan {
   /// Splitting gives each tile the keys of its whole sequence, so it is for few queries.
   bool may_split() const {
     constexpr int kKeysPerQuery = 8;
-    return attention_.v.features() % 4 == 0 && key_blocks() > 1 &&
+    return !attention_.is_deterministic && attention_.v.features() % 4 == 0 && key_blocks() > 1 &&
            tiles() <= std::numeric_limits<int>::max() / 2 / key_blocks() &&
            attention_.keys.capacity >= kKeysPerQuery * attention_.queries.capacity;
   }

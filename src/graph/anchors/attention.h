@@ -61,6 +61,8 @@ struct Attention : Anchor {
   std::optional<View> key_intervals;
   /// If not, each weight is SiLU of its score. The gradients then read neither `o` nor `stats`, which both name dO.
   bool has_softmax = true;
+  /// A sequence's results must then not depend on the batch, on the longest sequence or on the number of SMs.
+  bool is_deterministic = false;
 
   int64_t batches() const { return q.view.dims[kBatchAxis]; }
   int64_t heads() const { return q.heads(); }
@@ -107,7 +109,6 @@ struct AttentionBackward : Attention {
   std::optional<Expression> score_gradient;
   /// At least the sum of the query lengths.
   int64_t total_queries = 0;
-  bool is_deterministic = false;
   Rounding rounding;
   TokenTensor d_q, d_k, d_v;
   /// The gradient of each score. Those that are masked may be left as they were.

@@ -77,7 +77,6 @@ void lower_backward(Lowering& op, const std::shared_ptr<AttentionBackward>& atte
   if (attention->q.offsets && op.has("max_total_seq_len_q")) {
     attention->total_queries = std::min(attention->total_queries, op.get<int64_t>("max_total_seq_len_q"));
   }
-  attention->is_deterministic = op.flag("deterministic");
 
   const bool sums_bias = sums_bias_gradient(op);
   View bias_parts;
@@ -102,8 +101,6 @@ std::vector<InputDef> backward_inputs(std::vector<InputDef> own) {
                        input("SCORE_MOD_BPROP_ARGUMENT").optional(), input("dStats").optional()}));
 }
 
-std::vector<AttributeDef> backward_attributes() { return with_common_attributes({attribute<bool>("deterministic")}); }
-
 std::vector<OutputDef> backward_outputs(const std::vector<OutputDef>& own) {
   return joined(joined({"dQ", "dK", "dV"}, own),
                 {output("dBias").given(), output("RNG_DUMP").given(), output("DSINK_TOKEN").given()});
@@ -111,8 +108,8 @@ std::vector<OutputDef> backward_outputs(const std::vector<OutputDef>& own) {
 
 std::vector<std::string_view> backward_setters() {
   return with_common_setters({"set_dbias(dBias)", "set_dropout(DROPOUT_MASK, DROPOUT_SCALE, DROPOUT_SCALE_INV)",
-                              "set_score_mod_bprop(SCORE_MOD_BPROP)", "set_deterministic_algorithm(deterministic)",
-                              "set_dsink_token(DSINK_TOKEN)", "set_dstats(dStats)"});
+                              "set_score_mod_bprop(SCORE_MOD_BPROP)", "set_dsink_token(DSINK_TOKEN)",
+                              "set_dstats(dStats)"});
 }
 
 namespace {
@@ -159,7 +156,7 @@ extern const OpDef kSdpaBackward{
         "The gradients of sdpa, from its inputs, its O and Stats, and the same options. Without a score_mod_bprop, the "
         "gradient of the score_mod is derived. See docs/attention.md.",
     .inputs = sdpa::backward_inputs({"Q", "K", "V", "O", "dO", "Stats"}),
-    .attributes = sdpa::backward_attributes(),
+    .attributes = sdpa::with_common_attributes({}),
     .outputs = sdpa::backward_outputs({}),
     .spellings = {.python = {sdpa::kPython, sdpa::kOldPython},
                   .cpp_class = "SDPA_backward_attributes",

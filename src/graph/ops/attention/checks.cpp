@@ -116,7 +116,7 @@ std::vector<AttributeDef> with_common_attributes(std::vector<AttributeDef> own) 
        attribute<int64_t>("sliding_window_length"), attribute<int64_t>("left_bound"), attribute<int64_t>("right_bound"),
        attribute<double>("dropout_probability"), attribute<int64_t>("max_total_seq_len_q"),
        attribute<int64_t>("max_total_seq_len_kv"), attribute<int64_t>("query_block_size"),
-       attribute<int64_t>("key_block_size"), attribute<bool>("zero_padding")});
+       attribute<int64_t>("key_block_size"), attribute<bool>("zero_padding"), attribute<bool>("deterministic")});
 }
 
 std::vector<std::string_view> with_common_setters(const std::vector<std::string_view>& own) {
@@ -147,7 +147,8 @@ std::vector<std::string_view> with_common_setters(const std::vector<std::string_
                  "set_query_block_size(query_block_size)",
                  "set_key_block_size(key_block_size)",
                  "set_key_intervals(KEY_INTERVALS)",
-                 "set_sink_token(SINK_TOKEN)"},
+                 "set_sink_token(SINK_TOKEN)",
+                 "set_deterministic_algorithm(deterministic)"},
                 own);
 }
 

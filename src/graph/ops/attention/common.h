@@ -74,7 +74,6 @@ void infer_forward(Inference& op);
 void lower_forward(Lowering& op, const std::shared_ptr<AttentionForward>& attention, const Scales& scales);
 
 std::vector<InputDef> backward_inputs(std::vector<InputDef> own);
-std::vector<AttributeDef> backward_attributes();
 std::vector<OutputDef> backward_outputs(const std::vector<OutputDef>& own);
 std::vector<std::string_view> backward_setters();
 void infer_backward(Inference& op);

@@ -103,7 +103,7 @@ const std::string kPythonParameters =
     "implementation=AUTO, score_max: Max=None, score_sum_exp: Sum_exp=None, sink_token=None, unfuse_fma=False, "
     "cu_seq_len_q=None, cu_seq_len_kv=None, max_total_seq_len_q=None, max_total_seq_len_kv=None, "
     "stats_use_log2=False, " +
-    std::string(kSparsePythonOptions) + ", zero_padding=None)";
+    std::string(kSparsePythonOptions) + ", zero_padding=None, use_deterministic_algorithm: deterministic=False)";
 const std::string kPython = "sdpa" + kPythonParameters;
 const std::string kOldPython = "scaled_dot_product_flash_attention" + kPythonParameters;
 
@@ -154,7 +154,8 @@ extern const OpDef kSdpaFp8{
               "rng_dump=None, paged_attention_k_table: PAGE_TABLE_K=None, "
               "paged_attention_v_table: PAGE_TABLE_V=None, paged_attention_max_seq_len_kv: max_seq_len_kv=None, "
               "..., fn: SCORE_MOD=None, generate_stats=None, score_max: Max=None, score_sum_exp: Sum_exp=None, "
-              "sink_token=None, cu_seq_len_q=None, cu_seq_len_kv=None)"},
+              "sink_token=None, cu_seq_len_q=None, cu_seq_len_kv=None, use_deterministic_algorithm: "
+              "deterministic=False)"},
          .cpp_class = "SDPA_fp8_attributes = SDPA_attributes",
          .cpp_calls = {"sdpa_fp8(Q, K, V, DESCALE_Q, DESCALE_K, DESCALE_V, DESCALE_S, SCALE_S, SCALE_O)"}},
     .check = sdpa::check_forward,

@@ -61,7 +61,8 @@ const std::string kPythonOptions =
 const std::string kPython = "hstu_attention(q, k, v, " + kPythonOptions +
                             ", paged_attention_k_table: PAGE_TABLE_K=None, paged_attention_v_table: PAGE_TABLE_V=None, "
                             "paged_attention_max_seq_len_kv: max_seq_len_kv=None, ..., "
-                            "max_total_seq_len_q=None, max_total_seq_len_kv=None, zero_padding=None)";
+                            "max_total_seq_len_q=None, max_total_seq_len_kv=None, zero_padding=None, "
+                            "use_deterministic_algorithm: deterministic=False)";
 const std::string kBackwardPython = "hstu_attention_backward(q, k, v, dO, " + kPythonOptions +
                                     ", dBias=None, max_total_seq_len_q=None, "
                                     "use_deterministic_algorithm: deterministic=False, ..., "
@@ -96,13 +97,12 @@ extern const OpDef kHstuAttentionBackward{
     .name = "hstu_attention_backward",
     .summary = "The gradients of hstu_attention, from its inputs and the same options. See docs/hstu.md.",
     .inputs = sdpa::with_common_inputs({"Q", "K", "V", "dO", sdpa::kOutputScale}),
-    .attributes = sdpa::backward_attributes(),
+    .attributes = sdpa::with_common_attributes({}),
     .outputs = {"dQ", "dK", "dV", output("dBias").given(), output("RNG_DUMP").given()},
     .spellings = {.python = {sdpa::kBackwardPython},
                   .cpp_class = "HSTU_backward_attributes",
                   .cpp_calls = {"hstu_attention_backward(Q, K, V, dO)"},
-                  .cpp_setters = sdpa::with_common_setters({"set_output_scale(OUTPUT_SCALE)", "set_dbias(dBias)",
-                                                            "set_deterministic_algorithm(deterministic)"})},
+                  .cpp_setters = sdpa::with_common_setters({"set_output_scale(OUTPUT_SCALE)", "set_dbias(dBias)"})},
     .check = sdpa::check,
     .infer = sdpa::infer_hstu_backward,
     .decompose = [](Lowering& op) { sdpa::lower_hstu_backward(op, false); },

@@ -122,6 +122,7 @@ void lower_options(Lowering& op, Attention& attention, const Scales& scales) {
   attention.queries = lengths(op, "SEQ_LEN_Q", "CU_SEQ_LEN_Q", dims[kTokenAxis]);
   attention.keys = lengths(op, "SEQ_LEN_KV", "CU_SEQ_LEN_KV", dims.back());
   attention.band = band_of(op);
+  attention.is_deterministic = op.flag("deterministic");
   attention.score = score_function(op, dims);
   lower_sparsity(op, attention);
   if (op.has("SINK_TOKEN")) attention.sink = builder.stored(cast(op.raw("SINK_TOKEN"), Dtype::kFloat32));

@@ -192,7 +192,7 @@ extern const OpDef kSdpaFp8Backward{
     .inputs = sdpa::backward_inputs({"Q", "K", "V", "O", "dO", "Stats", "DESCALE_Q", "DESCALE_K", "DESCALE_V",
                                      "DESCALE_O", "DESCALE_dO", "DESCALE_S", "DESCALE_dP", "SCALE_S", "SCALE_dQ",
                                      "SCALE_dK", "SCALE_dV", "SCALE_dP"}),
-    .attributes = sdpa::backward_attributes(),
+    .attributes = sdpa::with_common_attributes({}),
     .outputs = sdpa::backward_outputs({"Amax_dQ", "Amax_dK", "Amax_dV", "Amax_dP"}),
     .spellings =
         {.python = {sdpa::kFp8BackwardPython},
@@ -236,7 +236,7 @@ extern const OpDef kSdpaMxfp8Backward{
         "dO and the _T tensors, which hold the same values quantised along the tokens, are not read.",
     .inputs = sdpa::backward_inputs({"Q", "Q_T", "K", "K_T", "V", "O", "dO", "dO_FP8", "dO_T", "Stats", "SCALES_Q",
                                      "SCALES_Q_T", "SCALES_K", "SCALES_K_T", "SCALES_V", "SCALES_dO", "SCALES_dO_T"}),
-    .attributes = sdpa::backward_attributes(),
+    .attributes = sdpa::with_common_attributes({}),
     .outputs = sdpa::backward_outputs({"Amax_dQ", "Amax_dK", "Amax_dV"}),
     .spellings =
         {.python = {sdpa::kMxfp8BackwardPython},
