@@ -114,6 +114,7 @@ _LAZY_NAMES: dict[str, str] = {
     **dict.fromkeys(("create_mask_plan", "flex_attn_func", "FlexAttentionFwd", "FlexAttentionBwd"), "flex_attention"),
     **dict.fromkeys(("hstu_attention_forward", "hstu_attention_backward"), "hstu_attention"),
     **dict.fromkeys(("HSTUFwdSm100", "HSTUBwdSm100"), "hstu_attention"),
+    **dict.fromkeys(("causal_conv1d_forward", "causal_conv1d_backward"), "causal_conv1d_calls"),
 }
 
 

@@ -37,6 +37,14 @@ class Layout(NamedTuple):
     alignment: int
 
 
+class Addressed(NamedTuple):
+    """Stands for a contiguous tensor on the current device."""
+
+    address: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
 class Declaration:
     """A graph in the making. `given` has the arguments without `sample_` and `_tensor`, each tensor as a Layout."""
 
@@ -63,7 +71,7 @@ class Declaration:
         """Puts a tensor of the graph in an argument's memory. With no strides, the argument must be contiguous."""
         layout = self.layout(name)
         if not stride:
-            stride = torch.empty(list(dim), device="meta").stride()
+            stride = _contiguous_strides(dim)
             if math.prod(layout.shape) != math.prod(dim):
                 raise ValueError(f"{name} must have {math.prod(dim)} elements, but has {math.prod(layout.shape)}")
             if not torch.empty_strided(layout.shape, layout.stride, device="meta").is_contiguous():
@@ -92,10 +100,19 @@ def _build(declare: Declare, device: str, given: tuple[tuple[str, Any], ...]) ->
     return _Built(graph, declaration.argument_of_uid, graph.get_workspace_size())
 
 
+def _alignment_of(address: int) -> int:
+    return math.gcd(address, ALIGNMENT)
+
+
+def _contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(torch.empty(list(shape), device="meta").stride())
+
+
 def _hashable(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        address = value.data_ptr() | ALIGNMENT
-        return Layout(tuple(value.shape), value.stride(), value.dtype, address & -address)
+        return Layout(tuple(value.shape), value.stride(), value.dtype, _alignment_of(value.data_ptr()))
+    if isinstance(value, Addressed):
+        return Layout(value.shape, _contiguous_strides(value.shape), value.dtype, _alignment_of(value.address))
     return tuple(value) if isinstance(value, list) else value
 
 
@@ -103,6 +120,10 @@ def _device_of(arguments: Arguments) -> torch.device:
     for value in arguments.values():
         if isinstance(value, torch.Tensor):
             return value.device
+        if isinstance(value, Addressed):
+            return (
+                torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+            )
     raise ValueError("none of the arguments is a PyTorch tensor")
 
 
@@ -131,7 +152,8 @@ def run(
         given = tuple((name, _hashable(value)) for name, value in arguments.items() if name != "stream")
         built = _build(declare, str(device), given)
         workspace = torch.empty(built.workspace_size, dtype=torch.uint8, device=device)
-        pack = {uid: arguments[name] for uid, name in enumerate(built.argument_of_uid, 1)}
+        buffers = (arguments[name] for name in built.argument_of_uid)
+        pack = {uid: each.address if isinstance(each, Addressed) else each for uid, each in enumerate(buffers, 1)}
         built.graph.execute(pack, workspace, _arrays.on_current_stream(str(device)))
     return outputs
 

@@ -28,12 +28,12 @@ def _wrapper(text: str, allocate: Callable[[SimpleNamespace], Arguments]) -> Cal
         def declare(declaration: Declaration) -> None:
             function(SparseOperands(declaration))
 
+        def results_of(x: SimpleNamespace) -> Arguments:
+            given = {key: value for key, value in vars(x).items() if value is not None}
+            return {key: given.get(key, made) for key, made in allocate(x).items()}
+
         def wrapper(*arguments: Any, **named: Any) -> TupleDict:
-            given = parameters.bind(*arguments, **named)
-            results = allocate(SimpleNamespace(**given))
-            results |= {key: given[key] for key in results if given.get(key) is not None}
-            run(declare, given | results)
-            return TupleDict(results)
+            return TupleDict(run(declare, parameters.bind(*arguments, **named), results_of))
 
         wrapper.__name__, wrapper.__doc__ = name, function.__doc__
         vars(wrapper)["__signature__"] = inspect.signature(parameters.bind)
@@ -132,11 +132,16 @@ def _causal(x: SparseOperands, q: tensor) -> dict[str, Any]:
     return {"counts": x.ended(positions, x.given.ratio)}
 
 
+def _first_keys(x: SparseOperands, k: tensor) -> tensor:
+    """Of each batch entry, where the keys of all are numbered together."""
+    batch, _, keys, _ = k.get_dim()
+    return x.integer(x.g.mul, x.coordinate(batch, 0), keys)
+
+
 def _listed(x: SparseOperands, k: tensor) -> dict[str, Any]:
     indices = x.bind("topk_indices", "btd")
     if x.given.topk_indices_global:
-        batch, _, keys, _ = k.get_dim()
-        indices = x.integer(x.g.sub, indices, x.integer(x.g.mul, x.coordinate(batch, 0), keys))
+        indices = x.integer(x.g.sub, indices, _first_keys(x, k))
     return {"indices": indices, "counts": x.bind("topk_length", "bt")}
 
 
@@ -148,15 +153,47 @@ def _share(x: SparseOperands, scores: tensor, total: tensor) -> Any:
     return x.g.div(scores, x.g.max(total, x.number(1e-30)))
 
 
+_INDEXER = "ratio=4, qhead_per_kv_head?, m_block_size=128, n_block_size=128, q_stage=2, kv_stage=4, sm_scale=1.0"
+
+
 @_wrapper(
-    "q, k, w, ratio=4, qhead_per_kv_head?, m_block_size=128, n_block_size=128, q_stage=2, kv_stage=4, sm_scale=1.0, "
-    "q_causal_offsets?",
+    f"q, k, w, {_INDEXER}, q_causal_offsets?",
     lambda x: {"scores": _floats(x.q, *x.q.shape[:2], x.k.shape[1])},
 )
 def _indexer_forward(x: SparseOperands) -> None:
     """The sum over heads of w * relu(q . k), and -inf for the keys that have not ended."""
     inputs = _scored(x, "q", "k", "w")
     x.bind("scores", "btd", x.g.indexer_scores(*inputs, attn_scale=x.given.sm_scale, **_causal(x, inputs[0])))
+
+
+def _allocate_choice(x: SimpleNamespace) -> Arguments:
+    shape = (*x.q.shape[:2], x.top_k)
+    results = {
+        "indices": x.q.new_empty(shape, dtype=torch.int32) if x.out_indices is None else x.out_indices,
+        "logits": _floats(x.q, *shape) if x.out_logits is None else x.out_logits,
+    }
+    if x.softmax_out is not None or x.return_softmax is not False:
+        results["softmax"] = _floats(x.q, *shape) if x.softmax_out is None else x.softmax_out
+    return results
+
+
+@_wrapper(
+    f"q, k, w, top_k, {_INDEXER}, q_causal_offsets?, return_softmax?, softmax_out?, microbatch_rows=-1, "
+    "topk_indices_global=True, out_indices?, out_logits?, deterministic=False",
+    _allocate_choice,
+)
+def _indexer_forward_top_k(x: SparseOperands) -> None:
+    """The best keys of indexer_forward_wrapper, their scores, and the softmax of those. -1 fills a short list."""
+    g, inputs = x.g, _scored(x, "q", "k", "w")
+    options = {"attn_scale": x.given.sm_scale, "generate_values": True, **_causal(x, inputs[0])}
+    indices, logits = g.indexer_top_k(*inputs, x.given.top_k, **options)
+    if x.given.topk_indices_global:
+        shifted = x.integer(g.add, indices, _first_keys(x, inputs[1]))
+        indices = x.integer(g.binary_select, indices, shifted, x.integer(g.cmp_lt, indices, 0))
+    x.bind("indices", "btd", indices)
+    x.bind("logits", "btd", logits)
+    if x.declaration.has("softmax"):
+        x.bind("softmax", "btd", g.softmax(logits))
 
 
 @_wrapper(

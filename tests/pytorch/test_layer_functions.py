@@ -221,6 +221,24 @@ def test_the_originals_functions(make):
     torch.testing.assert_close(result[0], expected[:, 0].to(result))
 
 
+def test_the_originals_causal_conv1d_on_addresses(make):
+    def plain(x, weight, bias):
+        return functional.silu(functional.conv1d(functional.pad(x, (3, 0)), weight[:, None], bias, groups=6))
+
+    inputs, d_y = [make(2, 6, 33), make(6, 4), make(6)], make.constant(2, 6, 33)
+    y, d_x = torch.empty_like(d_y), torch.empty_like(d_y)
+    d_weight, d_bias = (torch.zeros_like(each, dtype=torch.float32) for each in inputs[1:])
+    given, sizes, type_ = [each.data_ptr() for each in inputs], (2, 6, 33, 4), 0 if make.dtype == torch.float32 else 9
+    treadle.causal_conv1d_forward(0, *given, y.data_ptr(), *sizes, type_, 1)
+    treadle.causal_conv1d_backward(
+        0, *given, *(t.data_ptr() for t in (d_y, d_x, d_weight, d_bias)), *sizes, type_, 0, 1
+    )
+    expected, _ = results_and_gradients(plain, [each.detach().double().requires_grad_() for each in inputs], [d_y])
+    assert_close([y, d_x, d_weight, d_bias], expected, 1e-5 if type_ == 0 else 2e-2)
+    with pytest.raises(ValueError, match="a data type is 1"):
+        treadle.causal_conv1d_forward(0, *given, y.data_ptr(), *sizes, 1, 1)
+
+
 @pytest.mark.parametrize(
     "call, message",
     [

@@ -96,6 +96,23 @@ def test_dsa_top_k_staggers_its_rows(make):
     assert indices.tolist() == [[7, 8], [8, 9], [0, -1], [0, 1]] and chosen[0].tolist() == [7, 8]
 
 
+@pytest.mark.parametrize("is_global", [False, True])
+def test_dsa_indexer_chooses_its_best_keys(make, check, is_global):
+    q, k, w = make.constant(2, 9, 8, 64), make.constant(2, 12, 1, 64), make.constant(2, 9, 8, scale=0.1)
+    scores = torch.einsum(
+        "bqhk,bqh->bqk", torch.einsum("bqhd,bkd->bqhk", q.double(), k[:, :, 0].double()).relu(), w.double()
+    )
+    is_hidden = torch.arange(12) >= (torch.arange(9)[:, None] + 1) // 2
+    values, best = scores.cpu().masked_fill(is_hidden, -math.inf).topk(3)
+    best, order = best.masked_fill(values.isinf(), 99).sort()
+    values = values.gather(2, order).to(make.device)
+    indices, *found = DSA.indexer_forward_top_k_wrapper(q, k, w, 3, ratio=2, topk_indices_global=is_global)
+    assert (
+        indices.tolist() == torch.where(best == 99, -1, best + 12 * is_global * torch.arange(2)[:, None, None]).tolist()
+    )
+    check(found, [values, values.softmax(2).nan_to_num()])
+
+
 @pytest.mark.parametrize("is_dense", [False, True])
 def test_dsa_indexer_training(make, check, is_dense):
     index = signs(make, 2, 9, 8, 64).detach(), make.constant(2, 9, 8, scale=0.1), signs(make, 2, 12, 64).detach()
