@@ -1,8 +1,4 @@
-"""Reads the machine code of compiled kernels, for a mistake of ptxas that no report mentions.
-
-Where a wgmma's left operand is loaded before a loop and stays in registers, ptxas may give the same registers to
-another wgmma's operand, which the loop computes. Every pass but the first then multiplies by the wrong matrix.
-"""
+"""Reads the machine code of compiled kernels, for mistakes of ptxas that no report mentions."""
 
 import re
 import subprocess
@@ -33,8 +29,17 @@ def parse(text):
     return instructions, before
 
 
+def illegal_copies(text):
+    """The cp.asyncs whose 64-bit descriptor starts in an odd register, which ptxas may write beside a cache hint."""
+    return re.findall(r"LDGSTS.*desc\[UR\d*[13579]\].*", text)
+
+
 def overwritten_operands(text):
-    """The addresses of wgmmas whose operand comes from an ldmatrix on one path, and from a conversion on another."""
+    """The addresses of wgmmas whose operand comes from an ldmatrix on one path, and from a conversion on another.
+
+    Where a wgmma's left operand is loaded before a loop and stays in registers, ptxas may give the same registers to
+    another wgmma's operand, which the loop computes. Every pass but the first then multiplies by the wrong matrix.
+    """
     instructions, before = parse(text)
 
     def writers(register, index):

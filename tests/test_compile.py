@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -65,18 +64,31 @@ def test_tuned_kernels_compile_cleanly(graph, major, slow):
     assert not [complaint for plan in plans for complaint in complaints(plan)]
 
 
-@pytest.mark.slow
-@each_compiler
-@pytest.mark.parametrize("graph", [name for name in compiled_graphs.GRAPHS if re.search("attention|sparse|hstu", name)])
-def test_ptxas_overwrites_no_operand_that_stays_in_registers(graph, major, tmp_path, monkeypatch):
-    nvdisasm = shutil.which("nvdisasm") or pytest.skip("nvdisasm is not on the path")
+@pytest.fixture
+def listings(graph, major, tmp_path, monkeypatch):
+    """The machine code of the kernels of all the graph's plans."""
+    found = [path for folder in sys.path for path in Path(folder).glob("nvidia/*/bin/nvdisasm")]
+    nvdisasm = found[0] if found else pytest.skip("nvdisasm is not installed")
     monkeypatch.setenv("TREADLE_CACHE_DIR", str(tmp_path / "cache"))
     explain(graph, major, "--every-plan")
     entries = [path for path in (tmp_path / "cache").rglob("*") if path.is_file() and b"\x7fELF" in path.read_bytes()]
     assert entries
-    for entry in entries:
-        text = machine_code.disassemble(nvdisasm, entry, tmp_path / "kernel.cubin")
+    return [machine_code.disassemble(nvdisasm, entry, tmp_path / "kernel.cubin") for entry in entries]
+
+
+@pytest.mark.slow
+@each_compiler
+@pytest.mark.parametrize("graph", [name for name in compiled_graphs.GRAPHS if re.search("attention|sparse|hstu", name)])
+def test_ptxas_overwrites_no_operand_that_stays_in_registers(listings):
+    for text in listings:
         assert not machine_code.overwritten_operands(text), re.search(r"\.text\.(\w+)", text)[1]
+
+
+@each_compiler
+@pytest.mark.parametrize("graph", ["attention_decode", pytest.param("fp8_cache_decode", marks=pytest.mark.slow)])
+def test_ptxas_makes_legal_copies_of_those_with_a_cache_hint(listings):
+    [text] = [text for text in listings if ".text.hopper_decode" in text]
+    assert "LDGSTS" in text and not machine_code.illegal_copies(text)
 
 
 QUICK_PORTABLE_GRAPHS = ["matmul_large", "attention_causal", "attention_backward_causal"]

@@ -86,12 +86,6 @@ TREADLE_DEVICE T load_global_streaming(const T* pointer) {
   TREADLE_LOAD("ld.global.L1::no_allocate", "", "l"(pointer));
 }
 
-// The same, and L2 fetches the 256 bytes around it.
-template <class T>
-TREADLE_DEVICE T load_global_streaming_ahead(const T* pointer) {
-  TREADLE_LOAD("ld.global.L1::no_allocate.L2::256B", "", "l"(pointer));
-}
-
 // Reads from L2, where other blocks' writes are.
 template <class T>
 TREADLE_DEVICE T load_global_coherent(const T* pointer) {

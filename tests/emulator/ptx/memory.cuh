@@ -49,11 +49,6 @@ T load_global_streaming(const T* pointer) {
 }
 
 template <class T>
-T load_global_streaming_ahead(const T* pointer) {
-  return load_global(pointer);
-}
-
-template <class T>
 T load_global_coherent(const T* pointer) {
   return load_global(pointer);
 }
