@@ -48,7 +48,7 @@ def test_geometry(device, slow, rng, layer, which):
         Layer((6, 64, 8, 16), 64, (3, 3), padding=1),
         Layer((7, 200, 8, 16), 72, (3, 3), padding=1, flipped=True),
         Layer((1, 192, 8, 16), 264, (3, 3), padding=1),
-        Layer((8, 128, 4, 12), 128, (2, 3), padding=(0, 1), post_padding=1, dilation=(2, 1)),
+        Layer((8, 128, 5, 12), 128, (2, 3), padding=(0, 1), post_padding=1, dilation=(2, 1)),
         Layer((8, 128, 48), 64, (3,), padding=1, groups=2),
     ],
     ids=str,
