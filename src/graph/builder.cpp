@@ -152,6 +152,13 @@ Value Builder::coordinate(const Dims& dims, int axis) {
   return index(reduced(dims, ~axis_bit(axis)), steps);
 }
 
+std::vector<Value> Builder::coordinates(const Dims& dims) {
+  std::vector<Value> result;
+  result.reserve(dims.size());
+  for (int axis = 0; axis < rank_of(dims); ++axis) result.push_back(coordinate(dims, axis));
+  return result;
+}
+
 Value Builder::placeholder(const Dims& dims, Dtype dtype) {
   return add({.term = {Kind::kAnchor, dtype}, .dims = dims});
 }

@@ -29,6 +29,7 @@ class Builder {
   Value index(const Dims& dims, const Dims& steps, int64_t first = 0);
   /// Each point's coordinate along one axis; the other axes have extent 1.
   Value coordinate(const Dims& dims, int axis);
+  std::vector<Value> coordinates(const Dims& dims);
   /// Stands for a value that a kernel will supply; see `function`.
   Value placeholder(const Dims& dims, Dtype dtype);
 

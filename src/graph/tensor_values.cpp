@@ -30,7 +30,7 @@ Value TensorValues::get(TensorId id) {
   } else if (tensor.is_by_value) {
     value = builder_.load_host_value(memory(id));
   } else if (is_tiled(tensor)) {
-    const Value offset = ScaleTiles(tensor).offset(coordinates(tensor.dims));
+    const Value offset = ScaleTiles(tensor).offset(builder_.coordinates(tensor.dims));
     value = broadcast(builder_.gather(memory(id), offset, builder_.constant(1, Dtype::kBool)), tensor.dims);
   } else {
     value = builder_.load(memory(id));
@@ -53,7 +53,7 @@ void TensorValues::set(TensorId id, Value value) {
 void TensorValues::set_per_block(TensorId id, Value value, Block block) {
   const Tensor& tensor = graph_.tensors[id];
   const View& view = memory(id);
-  std::vector<Value> at = coordinates(value.dims());
+  std::vector<Value> at = builder_.coordinates(value.dims());
   if (block) at[block.axis] = divide_index(at[block.axis], block.size);
 
   View whole = view;
@@ -85,13 +85,6 @@ const View& TensorValues::memory(TensorId id) {
     view->name = tensor.name;
   }
   return *view;
-}
-
-std::vector<Value> TensorValues::coordinates(const Dims& dims) {
-  std::vector<Value> result;
-  result.reserve(dims.size());
-  for (int axis = 0; axis < rank_of(dims); ++axis) result.push_back(builder_.coordinate(dims, axis));
-  return result;
 }
 
 }  // namespace treadle

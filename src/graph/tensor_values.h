@@ -17,8 +17,6 @@ class TensorValues {
   const View& memory(TensorId id);
 
  private:
-  std::vector<Value> coordinates(const Dims& dims);
-
   const Graph& graph_;
   Builder& builder_;
   std::vector<Value> values_;

@@ -1,5 +1,6 @@
 """The ops in float64 NumPy, from their definitions."""
 
+import functools
 import itertools
 import math
 
@@ -208,10 +209,9 @@ def interpolate(x, extents, linear):
         count = x.shape[axis]
         if linear:
             centres = (np.arange(extent) + 0.5) * count / extent - 0.5
-            weights = np.stack([np.interp(centres, np.arange(count), unit) for unit in np.eye(count)])
+            x = np.apply_along_axis(functools.partial(np.interp, centres, np.arange(count)), axis, x)
         else:
-            weights = np.eye(count)[:, np.arange(extent) * count // extent]
-        x = np.moveaxis(np.tensordot(x, weights, (axis, 0)), -1, axis)
+            x = x.take(np.arange(extent) * count // extent, axis)
     return x
 
 

@@ -239,6 +239,16 @@ def test_doubling_by_the_originals_fractions(device, rng):
     np.testing.assert_allclose(g.run(g.output(y, F32)), ref.interpolate(widen(x), [6, 8], True), atol=1e-6)
 
 
+@pytest.mark.parametrize("mode", ["NEAREST", "BILINEAR"])
+@pytest.mark.parametrize("length, new_length", [(32767, 32768), (32768, 32769), (70001, 50000)])  # Around 2^30 pairs.
+def test_interpolating_a_long_signal(device, rng, mode, length, new_length):
+    x = rng.standard_normal((1, 1, length), F32)
+    g = device.graph()
+    y, _ = g.resample(g.input(x), treadle.resample_mode[mode], [1], [1])
+    expected = ref.interpolate(widen(x), [new_length], mode == "BILINEAR")
+    np.testing.assert_allclose(g.run(g.output(y.set_dim([1, 1, new_length]), F32)), expected, atol=1e-5)
+
+
 def test_max_pooling_points_at_a_nan(device):
     g = device.graph()
     x = g.input(np.array([[[1, 5, 5, 2, np.nan, 9]]], F32))

@@ -187,10 +187,7 @@ struct Evaluator::State {
         target.totals->read(0, rows, out);
         break;
       case Kind::kGather:
-        std::memset(out, 0, count * size);
-        for_each_stretch(in[0], type_of(0), in[1], count, [&](int64_t point, int64_t offset, int64_t length) {
-          read_widened(term.dtype, bases[term.index], offset, 1, length, out + point * size);
-        });
+        gather_widened(term.dtype, bases[term.index], type_of(0), in[0], static_cast<const bool*>(in[1]), count, out);
         break;
       case Kind::kScatter:
         for_each_stretch(in[1], type_of(1), in[2], count,

@@ -14,7 +14,10 @@ inline constexpr int64_t kRunLength = 1024;
 
 /// Converts `count` elements, `stride` apart from element `first` of `base`, to the widened type of `dtype`.
 void read_widened(Dtype dtype, const std::byte* base, int64_t first, int64_t stride, int64_t count, void* to);
-/// The reverse, rounding as a cast does.
+/// The same for elements at `offsets`, which are int32 or int64. Where `mask` is false, the value is zero.
+void gather_widened(Dtype dtype, const std::byte* base, Dtype offset_type, const void* offsets, const bool* mask,
+                    int64_t count, void* to);
+/// The reverse of read_widened, rounding as a cast does.
 void write_narrowed(Dtype dtype, std::byte* base, int64_t first, int64_t stride, int64_t count, const void* from);
 
 /// One thread's registers for one expression. Values of every type are held in its widened type.

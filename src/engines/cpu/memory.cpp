@@ -87,6 +87,16 @@ void with_format(Dtype dtype, Visit visit) {
   }
 }
 
+template <class Format>
+typename Format::Wide element(const typename Format::Stored* stored, int64_t offset) {
+  if constexpr (Format::kWidth < 8) {
+    const int64_t bit = offset * Format::kWidth;
+    return Format::widen(stored[bit >> 3] >> (bit & 7) & ((1 << Format::kWidth) - 1));
+  } else {
+    return Format::widen(stored[offset]);
+  }
+}
+
 // Compilers do not vectorise fp16 conversions. These convert whole vectors, and return how many elements that was.
 template <class From, class To>
 int64_t convert_vectors(const From* /*from*/, To* /*to*/, int64_t /*count*/) {
@@ -114,17 +124,25 @@ void read_widened(Dtype dtype, const std::byte* base, int64_t first, int64_t str
   with_format(dtype, [=]<class Format>(Format) {
     auto* __restrict wide = static_cast<typename Format::Wide*>(to);
     const auto* stored = reinterpret_cast<const typename Format::Stored*>(base);
-    if constexpr (Format::kWidth < 8) {
-      for (int64_t i = 0; i < count; ++i) {
-        const int64_t bit = (first + i * stride) * Format::kWidth;
-        wide[i] = Format::widen(stored[bit >> 3] >> (bit & 7) & ((1 << Format::kWidth) - 1));
-      }
-    } else if (stride != 1) {
-      for (int64_t i = 0; i < count; ++i) wide[i] = Format::widen(stored[first + i * stride]);
+    if (Format::kWidth < 8 || stride != 1) {
+      for (int64_t i = 0; i < count; ++i) wide[i] = element<Format>(stored, first + i * stride);
     } else {
       for (int64_t i = convert_vectors(stored + first, wide, count); i < count; ++i)
         wide[i] = Format::widen(stored[first + i]);
     }
+  });
+}
+
+void gather_widened(Dtype dtype, const std::byte* base, Dtype offset_type, const void* offsets, const bool* mask,
+                    int64_t count, void* to) {
+  with_format(dtype, [=]<class Format>(Format) {
+    auto* __restrict wide = static_cast<typename Format::Wide*>(to);
+    const auto* stored = reinterpret_cast<const typename Format::Stored*>(base);
+    const auto gather = [=](const auto* at) {
+      for (int64_t i = 0; i < count; ++i) wide[i] = mask[i] ? element<Format>(stored, at[i]) : typename Format::Wide{};
+    };
+    offset_type == Dtype::kInt64 ? gather(static_cast<const int64_t*>(offsets))
+                                 : gather(static_cast<const int32_t*>(offsets));
   });
 }
 

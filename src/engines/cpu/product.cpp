@@ -1,7 +1,18 @@
 #include "engines/cpu/product.h"
 
+#include "engines/cpu/elements.h"
+
 namespace treadle::cpu {
 namespace {
+
+template <class T>
+T times(T a, T b) {
+  // The library's product mends infinities, which keeps a loop scalar. The GPU's does not either.
+  if constexpr (kIsComplex<T>)
+    return {a.real() * b.real() - a.imag() * b.imag(), a.real() * b.imag() + a.imag() * b.real()};
+  else
+    return a * b;
+}
 
 /// Adds multiples of the rows of `b`.
 template <class T>
@@ -13,7 +24,7 @@ void add_rows(const MatrixView<T>& a, const MatrixView<T>& b, T* sums, int64_t p
     const T* row = b.is_row_major ? b.data + k * b.pitch : gathered.data();
     for (int64_t m = 0; m < a.rows; ++m) {
       const T left = a.at(m, k);
-      for (int64_t n = 0; n < columns; ++n) sums[m * pitch + n] += left * row[n];
+      for (int64_t n = 0; n < columns; ++n) sums[m * pitch + n] += times(left, row[n]);
     }
   }
 }

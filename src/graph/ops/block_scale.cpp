@@ -100,10 +100,8 @@ bool specialize_quantize(Lowering& op) {
 
 /// `source` with each axis stretched by its factor, over `dims`.
 Value repeated(Value source, const Dims& dims, const Dims& factors) {
-  std::vector<Value> indices;
-  indices.reserve(dims.size());
-  for (int axis = 0; axis < rank_of(dims); ++axis)
-    indices.push_back(divide_index(source.builder->coordinate(dims, axis), factors[axis]));
+  std::vector<Value> indices = source.builder->coordinates(dims);
+  std::ranges::transform(indices, factors, indices.begin(), divide_index);
   return gather(source, indices);
 }
 

@@ -67,30 +67,40 @@ void infer(Inference& op) {
   }
 }
 
+/// For positions on an axis of X and of Y, times the other's extent. Dividing is far cheaper in 32 bits.
+Value scaled_integer(Lowering& op, int axis, int64_t number) {
+  const double largest = 2 * static_cast<double>(op.dims("X")[axis]) * static_cast<double>(op.dims("Y")[axis]);
+  return op.builder().integer_parameter(number, largest < INT32_MAX ? Dtype::kInt32 : Dtype::kInt64);
+}
+
+void take_nearest(Lowering& op) {
+  const Dims &from = op.dims("X"), &to = op.dims("Y");
+  std::vector<Value> indices = op.builder().coordinates(to);
+  for (int axis = 2; axis < rank_of(to); ++axis)
+    indices[axis] = indices[axis] * scaled_integer(op, axis, from[axis]) / scaled_integer(op, axis, to[axis]);
+  op.out("Y", cast(gather(op.raw("X"), indices), op.compute_dtype()));
+}
+
+/// An axis at a time, from the last: its neighbours are the costliest to pick, and the value is then smallest.
 void interpolate(Lowering& op) {
-  Builder& builder = op.builder();
+  const Tensor& y = op.tensor("Y");
   Value value = op.raw("X");
-  for (int axis = 2; axis < op.tensor("X").rank(); ++axis) {
+  for (int axis = y.rank() - 1; axis >= 2; --axis) {
     Dims dims = value.dims();
-    const int64_t from = std::exchange(dims[axis], op.dims("Y")[axis]), to = dims[axis];
-    const auto integer = [&](int64_t number) { return builder.integer_parameter(number, Dtype::kInt64); };
+    const int64_t from = std::exchange(dims[axis], y.dims[axis]), to = dims[axis];
+    const auto integer = [&](int64_t number) { return scaled_integer(op, axis, number); };
+    std::vector<Value> indices = op.builder().coordinates(dims);
+    // In units of 1 / (2 * to) pixels, which makes it exact.
+    const Value unit = integer(2 * to), centre = maximum(indices[axis] * integer(2 * from) + integer(from - to), 0),
+                left = centre / unit;
+    const Value weight = cast(centre - left * unit, op.compute_dtype()) / cast(unit, op.compute_dtype());
     const auto sample = [&](Value index) {
-      std::vector<Value> indices;
-      indices.reserve(dims.size());
-      for (int other = 0; other < rank_of(dims); ++other)
-        indices.push_back(other == axis ? index : builder.coordinate(dims, other));
+      indices[axis] = index;
       return cast(gather(value, indices), op.compute_dtype());
     };
-    const Value position = builder.coordinate(dims, axis);
-    if (mode_of(op) == Mode::NEAREST) {
-      value = sample(position * integer(from) / integer(to));
-    } else {
-      // In units of 1 / (2 * to) pixels, which makes it exact.
-      const Value unit = integer(2 * to), centre = maximum(position * integer(2 * from) + integer(from - to), 0),
-                  left = centre / unit;
-      const Value weight = cast(centre - left * unit, op.compute_dtype()) / cast(unit, op.compute_dtype());
-      value = sample(left) * (1 - weight) + sample(minimum(left + 1, integer(from - 1))) * weight;
-    }
+    const Value early = sample(left);
+    value = early * (1 - weight) + sample(minimum(left + 1, integer(from - 1))) * weight;
+    op.builder().prefer_layout(value, layout_order(y.dims, y.strides));
   }
   op.out("Y", value);
 }
@@ -146,6 +156,11 @@ void pool(Lowering& op) {
   out("Index", reduce(Reducer::kMin, select(equal(taps, largest) || not_equal(taps, taps), tap, INT32_MAX), axes));
 }
 
+void decompose(Lowering& op) {
+  if (mode_of(op) == Mode::NEAREST) return take_nearest(op);
+  mode_of(op) == Mode::BILINEAR ? interpolate(op) : pool(op);
+}
+
 bool has_index(const NodeReader& op) {
   return op.get_or("resampling_mode", Mode::NOT_SET) == Mode::MAXPOOL &&
          op.get_or("generate_index", !op.get_or("is_inference", true));
@@ -175,7 +190,7 @@ extern const OpDef kResample{
                    "set_pre_padding(pre_padding as fractions)", "set_post_padding(post_padding as fractions)",
                    "set_generate_index(generate_index)", "set_is_inference(is_inference)"}},
     .infer = infer,
-    .decompose = [](Lowering& op) { interpolates(op) ? interpolate(op) : pool(op); },
+    .decompose = decompose,
 };
 
 }  // namespace treadle

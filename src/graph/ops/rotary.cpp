@@ -89,9 +89,7 @@ Value spread(Lowering& op, const Rotation& rotation, Value table) {
   Dims dims = table.dims();
   dims.back() = op.dims(rotation.input).back();
   if (dims == table.dims()) return table;
-  std::vector<Value> at;
-  at.reserve(dims.size());
-  for (int axis = 0; axis < rank_of(dims); ++axis) at.push_back(op.builder().coordinate(dims, axis));
+  std::vector<Value> at = op.builder().coordinates(dims);
   at.back() = at.back() - op.builder().integer_parameter(rotation.first, at.back().dtype());
   return gather(table, at);
 }
