@@ -105,7 +105,7 @@ def test_generation(device, name, kind, cache):
 def test_a_prompt_may_be_continued_by_several_tokens(device):
     (ours, theirs), ids = pair("mistral", device), batch("plain", device)["input_ids"]
     cache = ours(ids[:, :9]).past_key_values
-    assert_close([ours(ids[:, 9:], past_key_values=cache).logits], [theirs(ids).logits[:, 9:]], 1e-4)
+    assert_close([ours(ids[:, 9:], cache=cache).logits], [theirs(ids).logits[:, 9:]], 1e-4)
 
 
 def test_the_lengths_of_a_flattening_collator(device):
