@@ -41,6 +41,15 @@ class Windows {
     });
   }
 
+  /// Calls `visit(tap, column, offset)` wherever a tap meets the image's first channel. Columns count from the first.
+  template <class Visit>
+  void for_each_tap(Interval columns, Visit visit) {
+    for_each_run({0, geometry_.taps()}, columns, [&](int64_t at, int64_t offset, int64_t step, int64_t count) {
+      const int64_t tap = at / columns.size(), column = at % columns.size();
+      for (int64_t i = 0; i < count; ++i) visit(tap, column + i, offset + i * step);
+    });
+  }
+
  private:
   template <class Visit>
   void for_each_run(Interval rows, Interval columns, Visit visit) {
