@@ -1,8 +1,9 @@
 // Convolutions on the CPU: products of the filter, or of the result's gradient, with a block of windows at a time.
+#include "engines/cpu/convolution.h"
+
 #include "engines/cpu/map.h"
 #include "engines/cpu/walker.h"
 #include "engines/cpu/windows.h"
-#include "engines/engine.h"
 #include "engines/map/terms.h"
 #include "support/parallel.h"
 
@@ -210,19 +211,6 @@ void run(const Convolution& anchor, const Expression& epilogue, const Addresses&
   }
 }
 
-std::vector<Action> emit(const Convolution& anchor, const Expression& body) {
-  std::vector<Action> actions;
-  if (const Dims& dims = anchor.geometry.filter; anchor.pass != Pass::kWeightGradient) {
-    const View matrix{.dtype = anchor.sum_dtype, .dims = dims, .strides = row_major_strides(dims)};
-    actions.emplace_back(pointwise_call(map::copy_of(anchor.b, matrix)));
-  }
-  const auto runner = with_sum_type(anchor.sum_dtype, []<class T>(T) { return &run<T>; });
-  actions.emplace_back(
-      HostCall([runner, &anchor, epilogue = body.regroup({row_major_order(rank_of(body.dims))}).expression](
-                   const Addresses& addresses) { runner(anchor, epilogue, addresses); }));
-  return actions;
-}
-
 Offer offer(const Step& step, const Target& /*target*/) {
   const auto* anchor = step.anchor<Convolution>();
   if (anchor == nullptr) return {};
@@ -230,12 +218,35 @@ Offer offer(const Step& step, const Target& /*target*/) {
   const ConvolutionGeometry& geometry = anchor->geometry;
   if (geometry.is_pointwise() && geometry.groups == 1 && anchor->a.strides[1] == 1)
     return decline("it is a plain matmul");
-  const int64_t copies = anchor->pass == Pass::kWeightGradient ? Sizes(geometry).parts() : 1;
-  return {{{.scratch_bytes = bytes_of(anchor->sum_dtype, copies * volume(geometry.filter)),
-            .emit = [anchor, &step] { return emit(*anchor, step.body); }}}};
+  const AxisList order = row_major_order(rank_of(geometry.image));
+  return offer_of(step, {.run = with_sum_type(anchor->sum_dtype, []<class T>(T) { return &run<T>; }),
+                         .filter_order = order,
+                         .image_order = order,
+                         .gradient_parts = Sizes(geometry).parts()});
+}
+
+std::vector<Action> emit(const Convolution& anchor, const Expression& body, const ConvolutionMethod& method) {
+  const bool reads_filter = anchor.pass != Pass::kWeightGradient;
+  std::vector<Action> actions;
+  if (const Dims& dims = anchor.geometry.filter; reads_filter) {
+    const View packed{.dtype = anchor.sum_dtype, .dims = dims, .strides = packed_strides(dims, method.filter_order)};
+    actions.emplace_back(pointwise_call(map::copy_of(anchor.b, packed)));
+  }
+  const AxisList& order = reads_filter ? method.image_order : method.filter_order;
+  actions.emplace_back(HostCall([runner = method.run, &anchor, epilogue = body.regroup({order}).expression](
+                                    const Addresses& addresses) { runner(anchor, epilogue, addresses); }));
+  return actions;
 }
 
 }  // namespace
+
+Offer offer_of(const Step& step, ConvolutionMethod method) {
+  const auto* anchor = step.anchor<Convolution>();
+  const int64_t copies = anchor->pass == Pass::kWeightGradient ? method.gradient_parts : 1;
+  return {{{.scratch_bytes = bytes_of(anchor->sum_dtype, copies * volume(anchor->geometry.filter)),
+            .emit = [anchor, &step, method = std::move(method)] { return emit(*anchor, step.body, method); }}}};
+}
+
 }  // namespace cpu
 
 extern const Engine kCpuConvolution{"cpu_convolution", Engine::Family::kCpu, cpu::offer};

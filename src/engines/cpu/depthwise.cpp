@@ -1,9 +1,8 @@
 // Depthwise convolutions of channels-last tensors on the CPU. Vectors run along the channels, which do not mix.
-#include "engines/cpu/map.h"
+#include "engines/cpu/convolution.h"
+#include "engines/cpu/elements.h"
 #include "engines/cpu/walker.h"
 #include "engines/cpu/windows.h"
-#include "engines/engine.h"
-#include "engines/map/terms.h"
 #include "support/parallel.h"
 
 namespace treadle {
@@ -106,7 +105,7 @@ class Worker {
   }
 
   void add_products(const T* a, const T* b, T* __restrict sums) const {
-    for (int64_t i = 0, width = width_; i < width; ++i) sums[i] += a[i] * b[i];
+    for (int64_t i = 0, width = width_; i < width; ++i) sums[i] += times(a[i], b[i]);
   }
 
   template <class Visit>
@@ -165,21 +164,6 @@ void run(const Convolution& anchor, const Expression& epilogue, const Addresses&
   }
 }
 
-std::vector<Action> emit(const Convolution& anchor, const Expression& body) {
-  const Dims& dims = anchor.geometry.filter;
-  AxisList order = taps_then_channels(rank_of(dims));
-  std::vector<Action> actions;
-  if (anchor.pass != Pass::kWeightGradient) {
-    const View rows{.dtype = anchor.sum_dtype, .dims = dims, .strides = packed_strides(dims, order)};
-    actions.emplace_back(pointwise_call(map::copy_of(anchor.b, rows)));
-    order = channels_last_order(rank_of(dims));
-  }
-  const auto runner = with_sum_type(anchor.sum_dtype, []<class T>(T) { return &run<T>; });
-  actions.emplace_back(HostCall([runner, &anchor, epilogue = body.regroup({order}).expression](
-                                    const Addresses& addresses) { runner(anchor, epilogue, addresses); }));
-  return actions;
-}
-
 Offer offer(const Step& step, const Target& /*target*/) {
   const auto* anchor = step.anchor<Convolution>();
   if (anchor == nullptr || !anchor->geometry.is_depthwise()) return {};
@@ -189,9 +173,11 @@ Offer offer(const Step& step, const Target& /*target*/) {
       (sums_pixels && anchor->b.strides[1] != 1)) {
     return decline("it takes {} or more adjacent channels", kFewestChannels);
   }
-  const int64_t copies = sums_pixels ? parts_of(anchor->geometry) : 1;
-  return {{{.scratch_bytes = bytes_of(anchor->sum_dtype, copies * volume(anchor->geometry.filter)),
-            .emit = [anchor, &step] { return emit(*anchor, step.body); }}}};
+  const int rank = rank_of(anchor->geometry.image);
+  return offer_of(step, {.run = with_sum_type(anchor->sum_dtype, []<class T>(T) { return &run<T>; }),
+                         .filter_order = taps_then_channels(rank),
+                         .image_order = channels_last_order(rank),
+                         .gradient_parts = parts_of(anchor->geometry)});
 }
 
 }  // namespace

@@ -33,6 +33,15 @@ decltype(auto) with_widened_type(Dtype dtype, Visit visit) {
   }
 }
 
+template <class T>
+T times(T a, T b) {
+  // The library's product mends infinities, which keeps a loop scalar. The GPU's does not either.
+  if constexpr (kIsComplex<T>)
+    return {a.real() * b.real() - a.imag() * b.imag(), a.real() * b.imag() + a.imag() * b.real()};
+  else
+    return a * b;
+}
+
 template <class To, class From>
 To convert(From from) {
   using Limits = std::numeric_limits<To>;

@@ -5,15 +5,6 @@
 namespace treadle::cpu {
 namespace {
 
-template <class T>
-T times(T a, T b) {
-  // The library's product mends infinities, which keeps a loop scalar. The GPU's does not either.
-  if constexpr (kIsComplex<T>)
-    return {a.real() * b.real() - a.imag() * b.imag(), a.real() * b.imag() + a.imag() * b.real()};
-  else
-    return a * b;
-}
-
 /// Adds multiples of the rows of `b`.
 template <class T>
 void add_rows(const MatrixView<T>& a, const MatrixView<T>& b, T* sums, int64_t pitch) {
