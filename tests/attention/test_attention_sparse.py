@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from attention_graphs import check_backward, check_forward
+from attention_graphs import check_backward, check_forward, hoppers_plans
 from attention_problem import FP16, FP32, Data, Problem
 from attention_score_mods import SOFT_CAP
 
@@ -41,6 +41,28 @@ def test_masks_that_heads_share_are_evaluated_once(device, rng, blocks, shape):
     data = Data(problem, rng)
     data.query_shifts, data.intervals = data.query_shifts[:, :1], data.intervals[:, :1]
     check_forward(device, problem, data=data)
+
+
+@pytest.mark.parametrize("blocks", [(128, 128), (64, 64)], ids=str)
+@pytest.mark.parametrize("ragged", [False, True])
+@pytest.mark.parametrize("has_gaps", [False, True])
+@hoppers_plans
+def test_the_first_head_s_map_decides_the_turns_of_all(device, rng, has_gaps, blocks, ragged):
+    lengths = {"queries": [700, 0, 130], "keys": [1100, 9, 129], "ragged": ragged}
+    problem = Problem(**lengths, heads=4, k_heads=2, blocks=blocks, map_shape=(1, 2))
+    data = Data(problem, rng)
+    data.block_map[:, 0] = 2
+    data.block_map[:, 0, :, 2:4] = 0 if has_gaps else 2
+    check_backward(device, problem, "_chained", data)
+
+
+@pytest.mark.devices("cuda")
+@both_passes
+def test_more_listed_tiles_than_a_gpu_has_blocks(device, check, rng):
+    problem = Problem(260, 270, heads=48, k_heads=24, blocks=(128, 128), map_shape=(1, 2), mask_mod=True, bounds=3)
+    data = Data(problem, rng)
+    data.query_shifts, data.intervals = data.query_shifts[:, :1], data.intervals[:, :1]
+    check(device, problem, data=data)
 
 
 @both_passes

@@ -4,6 +4,7 @@
 // the expressions of attention/functions.cuh, and:
 //   kForKeys, kForValues  whether this launch computes dK with dQ, and dV; the largest heads take a launch for each
 //   kIsOrdered            how dQ is added up: see query_sums.cuh
+//   kChoosesOrder         whether that order is the ListedOrder, which may be that of turn_tickets.cuh
 //   kHasSenders           whether it leaves by way of query_senders.cuh
 //   kFinishesQueries      whether they store dQ itself, in place of FinishQueries
 //   kCopiesKeys           whether dK and dV leave by TMA
@@ -36,21 +37,20 @@ struct Backward {
 
     const int warpgroup = warpgroup_index();
     if (warpgroup == 0) {
-      ptx::shrink_registers<24>();
+      ptx::shrink_registers<kProducerRegisters>();
       if (warp == 0) {
         schedule_and_load(p, shared);
       } else if (warp == 3) {
         if constexpr (Storage::kPassesTurns) {
-          for_each_step(p, shared,
-                        [&](const Tile& tile, const Walk& walk) { pass_turn<Config>(p, shared.sent, tile, walk); });
+          for_each_step(p, shared, [&](const auto&... step) { pass_turn<Config>(p, shared.sent, step...); });
         }
         write_padding(p);
       } else if constexpr (Config::kHasSenders) {
         QuerySender<Config> sender(p, shared.query_buffer(warp - 1), shared.sent, warp - 1);
-        for_each_step(p, shared, [&](const Tile& tile, const Walk& walk) { sender.send(tile, walk); });
+        for_each_step(p, shared, [&](const auto&... step) { sender.send(step...); });
       }
     } else {
-      ptx::grow_registers<240>();
+      ptx::grow_registers<(504 - kProducerRegisters) / kBackwardConsumers>();
       BackwardConsumer<Config>(params, shared, warpgroup - 1).run();
     }
   }
@@ -59,6 +59,8 @@ struct Backward {
   using Walk = typename Config::Walk;
   using Tile = typename Walk::Tile;
   static constexpr int kQueries = Config::kQueries;
+  /// Short steps of small heads leave the consumers registers to spare.
+  static constexpr int kProducerRegisters = kQueries == 64 && Config::kFeatures == 64 ? 40 : 24;
   static constexpr auto kReadOnce = ptx::CacheHint::kEvictFirst;
 
   static TREADLE_DEVICE void prefetch_maps(const BackwardLaunch& p) {
@@ -72,11 +74,28 @@ struct Backward {
     ItemQueue queue;
     while (true) {
       queue.claim(p.order);
-      const Tile tile = Walk::prepare(p, next_key_tile<kQueries>(p, queue));
+      const Tile tile = next_tile(p, queue);
       shared.tiles.send(tile);
       if (tile.batch < 0) return;
       if (tile.steps > 0) load_tile(p, shared, tile);
     }
+  }
+
+  static TREADLE_DEVICE Tile next_tile(const BackwardLaunch& p, ItemQueue& queue) {
+    if constexpr (Config::kChoosesOrder) {
+      const ListedOrder chosen = ptx::load_global(p.listed_order);
+      const ItemOrder order{nullptr, p.order.heads, chosen.section, chosen.tail, chosen.train};
+      Tile tile = Walk::prepare(p, next_key_tile<kQueries>(p, queue, order));
+      tile.draws_tickets = uniform(chosen.draws_tickets);
+      return tile;
+    } else {
+      return Walk::prepare(p, next_key_tile<kQueries>(p, queue, p.order));
+    }
+  }
+
+  static TREADLE_DEVICE bool draws_tickets(const Tile& tile) {
+    if constexpr (Config::kChoosesOrder) return tile.draws_tickets != 0;
+    return false;
   }
 
   /// In the order in which the consumers free the stages.
@@ -87,13 +106,18 @@ struct Backward {
     const RowRun q(p.q_map, p.q, tile.batch, tile.queries);
     const RowRun d_o(p.d_o_map, p.d_o, tile.batch, tile.queries);
     bool is_first = true;
+    int ticket = 0;
     for (Walk walk(tile); !walk.is_done(); walk.advance(p, tile), is_first = false) {
       if constexpr (!Config::kForValues) d_o.fill(shared.d_o_pipe, shared.d_o, walk.head, walk.block * kQueries);
       load_queries(p, shared, q, tile, walk);
       if constexpr (Config::kForValues) d_o.fill(shared.d_o_pipe, shared.d_o, walk.head, walk.block * kQueries);
       if (is_first && Config::kForKeys) v.fill(shared.v_pipe, shared.v, tile.first_key, kReadOnce);
       if (is_first && Config::kKeyStages == 1) k.fill(shared.k_pipe, shared.k, tile.first_key, kReadOnce);
+      if (!draws_tickets(tile)) continue;
+      if (!is_first) shared.tickets.send(ticket);
+      ticket = shared.tickets.draw(p.turns + walk.entry(p, tile) * kTurnsPerEntry);
     }
+    if (draws_tickets(tile)) shared.tickets.send(ticket);
   }
 
   static TREADLE_DEVICE void load_queries(const BackwardLaunch& p, Storage& shared, const RowRun& q, const Tile& tile,
@@ -109,8 +133,13 @@ struct Backward {
   template <class Visit>
   static TREADLE_DEVICE void for_each_step(const BackwardLaunch& p, Storage& shared, Visit visit) {
     for (Tile tile = shared.tiles.receive(); tile.batch >= 0; tile = shared.tiles.receive()) {
-      for (Walk walk(tile); !walk.is_done(); walk.advance(p, tile)) visit(tile, walk);
+      for (Walk walk(tile); !walk.is_done(); walk.advance(p, tile)) visit(tile, walk, turn_of(p, shared, tile, walk));
     }
+  }
+
+  static TREADLE_DEVICE Turn turn_of(const BackwardLaunch& p, Storage& shared, const Tile& tile, const Walk& walk) {
+    if (draws_tickets(tile)) return shared.tickets.receive();
+    return Config::kIsOrdered ? walk.template turn<kQueries>(p, tile) : Turn{};
   }
 
  public:

@@ -31,6 +31,11 @@ class BackwardConsumer {
   /// dV's product runs while dS is computed, if the registers hold P in both its forms.
   static constexpr bool kStartsValuesEarly = kForKeys && kForValues && Pointwise::kIsPlain && !Part::kSplitsQueries;
 
+  /// An idle step would leave them unused, for the one after it.
+  static constexpr bool kFindsRemovalsEarly =
+      (Config::kHasDropout || (kIsGiven<typename Config::Mask> && !Config::kHasIntervals && Pointwise::kIsPlain)) &&
+      !Config::kHasIdleSteps;
+
   /// K stays in registers if there is room, which halves what K Q^T reads from shared memory.
   static constexpr bool kHasRoom = Pointwise::kIsPlain && !Config::kHasDropout && Config::kQueries == 64 &&
                                    Config::kFeatures == 64 && kIsSame<Tile, KeyTile> && !kHasPartialBlocks<Config>;
@@ -121,10 +126,26 @@ class BackwardConsumer {
       wgmma::multiply(scores_, own_rows(shared_.k[k_stage()]), q);
   }
 
-  TREADLE_DEVICE Pointwise pointwise_of(const Tile& tile, const Walk& walk) const {
+  TREADLE_DEVICE Pointwise bare_pointwise(const Tile& tile, const Walk& walk) const {
     int first_key = tile.first_key + kFragmentRows * index_;
     ptx::pin(first_key);  // Or what the masks and functions derive from it is kept.
     return {params_, scalars_, tile, walk, first_key, shared_.row_terms[q_stage()]};
+  }
+
+  TREADLE_DEVICE Pointwise pointwise_of(const Tile& tile, const Walk& walk) {
+    Pointwise pointwise = bare_pointwise(tile, walk);
+    pointwise.take(next_removals_are_found_ ? next_removals_ : pointwise.find_removals());
+    next_removals_are_found_ = false;
+    return pointwise;
+  }
+
+  /// The warpgroup has nothing else to do while its last products run.
+  TREADLE_DEVICE void find_next_removals(const Tile& tile, Walk walk) {
+    if (!kFindsRemovalsEarly || walk.is_last()) return;
+    walk.advance(p_, tile);
+    next_removals_ = bare_pointwise(tile, walk).find_removals();
+    if constexpr (Config::kHasDropout) next_removals_.drawn.pin();
+    next_removals_are_found_ = true;
   }
 
   /// What needs only K Q^T.
@@ -194,6 +215,7 @@ class BackwardConsumer {
 
     typename Part::Sums d_q;
     start_queries(d_q);
+    find_next_removals(tile, walk);
     wgmma::wait<1>(d_k_, d_s);
     release_stages();
     if (kLooksAhead && !walk.is_last()) {
@@ -379,6 +401,8 @@ class BackwardConsumer {
   Owed owed_ = Owed::kNothing;
   RegisterOperand<T, Config::kFeatures> keys_;
   RegisterOperand<T, Config::kValueFeatures> values_;
+  typename Pointwise::Removals next_removals_;
+  bool next_removals_are_found_ = false;
   float amax_ = 0;
   Scores scores_{};
   Accumulator<Config::kFeatures> d_k_;

@@ -32,6 +32,9 @@ struct PrepareBackward {
     // From the end, so that what the backward kernel reads first is still in L2.
     const QueryBlock place(p, kQueries, ptx::block_count() - 1 - ptx::block_index());
     if (ptx::block_index() == 0 && ptx::thread_index() < 2) ptx::store_global(p.order.counter + ptx::thread_index(), 0);
+    if constexpr (Config::kChoosesOrder) {
+      if (ptx::block_index() == 0 && warp_index() == 0) choose_order(p);
+    }
     fill_entry(p, place);
     if constexpr (Config::kFinishesQueries) clear_if_unvisited(p, place);
   }
@@ -66,9 +69,10 @@ struct PrepareBackward {
       ptx::store_global(p.row_terms + entry * (2 * kQueries) + row, Config::kHasScore ? stats : stats * kLog2E);
       ptx::store_global(p.row_terms + entry * (2 * kQueries) + kQueries + row, delta);
     }
-    if constexpr (Config::kIsOrdered) {
-      if (ptx::thread_index() < kTurnsPerEntry)
-        ptx::store_global(p.turns + entry * kTurnsPerEntry + ptx::thread_index(), 0);
+    if (const int counter = ptx::thread_index(); Config::kIsOrdered && counter < kTurnsPerEntry) {
+      const bool has_tickets = Config::kChoosesOrder && counter == kTicketCounter;
+      const int tickets = has_tickets ? meeting_of(p, place.batch, place.head, place.block).tiles : 0;
+      ptx::store_global(p.turns + entry * kTurnsPerEntry + counter, tickets << kTicketBits);
     }
     // Lists may leave a block with no keys to store it.
     if constexpr (!Config::kIsOrdered || (Config::kHasLists && !Config::kFinishesQueries)) {
@@ -90,13 +94,34 @@ struct PrepareBackward {
     return blocks;
   }
 
+  static TREADLE_DEVICE Meeting meeting_of(const Params& p, int batch, int head, int block) {
+    return Meeting::unpacked(ptx::load_global(p.lists.meetings_of(batch, head / p.block_map.group, block)));
+  }
+
+  /// A warp judges all the lists by those of the first head. Either order is right for any.
+  static TREADLE_DEVICE void choose_order(const Params& p) {
+    const int blocks = ceil_div(p.queries.capacity, kQueries);
+    int steps = 0, gaps = 0;
+#pragma unroll 8
+    for (int block = ptx::lane_index(); block < blocks; block += kWarpThreads) {
+      const Meeting meeting = meeting_of(p, 0, 0, block);
+      steps += meeting.tiles;
+      gaps += meeting.has_gaps;
+    }
+    const bool draws_tickets = ptx::redux_add(gaps) > 0;
+    const float mean_steps = float(ptx::redux_add(steps)) * p.heads_per_item / p.items.key_tiles + 1;
+    // Scattered tiles have no predecessor to trail, and the first sequence says little of others of other lengths.
+    const ItemOrder order = draws_tickets || p.items.has_lengths ? p.order : p.items.order(mean_steps);
+    if (ptx::lane_index() == 0)
+      ptx::store_global(p.listed_order, ListedOrder{order.section, order.tail, order.train, draws_tickets});
+  }
+
   /// The dQ that no block of keys will store.
   static TREADLE_DEVICE void clear_if_unvisited(const Params& p, const QueryBlock& place) {
     const Visibility visible = visibility_of(p, place.batch);
     const int first = place.block * kQueries;
     if constexpr (Config::kHasLists) {
-      const int list = p.lists.start_of(place.batch, place.head / p.block_map.group, 0);
-      if (ptx::load_global(p.lists.turns + list + place.block) != BlockLists::kUnmet) return;
+      if (meeting_of(p, place.batch, place.head, place.block).tiles > 0) return;
     } else if (first < visible.queries && visible.keys_of({first, first + kQueries}).size() > 0) {
       return;
     }

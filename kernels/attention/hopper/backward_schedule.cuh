@@ -14,12 +14,6 @@ struct KeyTile {
   int first_block;  ///< Of the sequence, in the workspace.
 };
 
-/// A tile's place among the blocks of keys that meet a block of queries.
-struct Turn {
-  int earlier;
-  bool is_last;
-};
-
 template <int kQueries>
 TREADLE_DEVICE int first_block_of(const BackwardLaunch& p, int batch) {
   return p.first_blocks ? ptx::load_global(p.first_blocks + batch) : batch * ceil_div(p.queries.capacity, kQueries);
@@ -28,8 +22,8 @@ TREADLE_DEVICE int first_block_of(const BackwardLaunch& p, int batch) {
 /// Blocks of keys go out in rising order, which is the order in which they add to dQ when that is fixed. So a block
 /// only ever waits for one that is already running.
 template <int kQueries, int kKeys = kBackwardKeys>
-TREADLE_DEVICE KeyTile next_key_tile(const BackwardLaunch& p, ItemQueue& queue) {
-  const Item item = queue.find(p.order, p.batches, p.keys, kKeys);
+TREADLE_DEVICE KeyTile next_key_tile(const BackwardLaunch& p, ItemQueue& queue, const ItemOrder& order) {
+  const Item item = queue.find(order, p.batches, p.keys, kKeys);
   if (item.batch < 0) return {-1};
   const Visibility visible = visibility_of(p, item.batch);
   const int key = item.rank * kKeys;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/hopper/backward_schedule.cuh"
+#include "attention/hopper/dropout_bits.cuh"
 #include "attention/hopper/partial_blocks.cuh"
 #include "attention/hopper/silu.cuh"
 
@@ -28,6 +29,12 @@ class BackwardScores {
                                    !kIsGiven<typename Config::Weight> && !Config::kHasDScore &&
                                    (Config::kHasSoftmax || (kQueries <= kFragmentRows && !Config::kHasDropout));
 
+  /// What takes long to find, and needs no product.
+  struct Removals {
+    DropoutBits<kQueries> drawn;
+    Mask<kQueries> partial;
+  };
+
   template <class Walk>
   TREADLE_DEVICE BackwardScores(const Params& params, const Scalars& scalars, const KeyTile& tile, const Walk& walk,
                                 int first_key, RowTerms terms)
@@ -45,6 +52,18 @@ class BackwardScores {
                 tile.keys,
                 tile.queries} {}
 
+  TREADLE_DEVICE Removals find_removals() const {
+    Removals found;
+    if constexpr (Config::kHasDropout)
+      found.drawn = {params_.fixed.dropout, scalars_,  points_.batch, points_.heads[0],
+                     points_.first_column,  first_key_};
+    if (has_partial()) found.partial = partial_mask<Config, kQueries>(params_, points_);
+    return found;
+  }
+
+  /// Before all that follows.
+  TREADLE_DEVICE void take(const Removals& removals) { removals_ = removals; }
+
   /// What dropout removes is negated, which spares the registers for its bits.
   TREADLE_DEVICE void exponentiate(Scores& scores) const {
     const float to_log2 = scalars_.score_scale * kLog2E;
@@ -55,7 +74,7 @@ class BackwardScores {
       Patch values =
           make_vec<Patch::kCount>([&](int i) { return ptx::exp2_approx(ptx::fma(products[i], to_log2, -stats[i])); });
       if constexpr (Config::kHasDropout) {
-        const auto drawn = points_.at(patch).draw(params_.fixed.dropout, scalars_);
+        const auto drawn = removals_.drawn.of_patch(patch);
         values = make_vec<Patch::kCount>([&](int i) { return Points::keeps(drawn, i) ? values[i] : -values[i]; });
       }
       set_patch(scores, patch, values);
@@ -86,11 +105,6 @@ class BackwardScores {
   TREADLE_DEVICE void prepare() {
     is_masked_ = is_at_edge();
     if (is_masked_) visible_ = mask();
-    if constexpr (Config::kHasDropout) {
-#pragma unroll
-      for (int patch = 0; patch < kPatches; ++patch)
-        drawn_[patch] = points_.at(patch).draw(params_.fixed.dropout, scalars_);
-    }
   }
 
   /// What multiplies dO, from the scores that `exponentiate` or `transform` leaves.
@@ -161,7 +175,7 @@ class BackwardScores {
         exponents = make_vec<Patch::kCount>([&](int i) { return ptx::fma(scaled[i], kLog2E, -stats[i]); });
       const Patch probabilities =
           make_vec<Patch::kCount>([&](int i) { return keeps(patch, i) ? ptx::exp2_approx(exponents[i]) : 0.0F; });
-      const Patch kept = weighted<Config>(params_, points, drawn_[patch], probabilities);
+      const Patch kept = weighted<Config>(params_, points, removals_.drawn.of_patch(patch), probabilities);
       set_patch(scores, patch, kept);
       if constexpr (Config::kForKeys) {
         const Patch deltas = terms_of(patch, kQueries);
@@ -194,10 +208,10 @@ class BackwardScores {
         values[i] = is_kept ? silu.value : 0.0F;
         slopes[i] = is_kept ? silu.slope : 0.0F;
       }
-      set_patch(scores, patch, weighted<Config>(params_, points, drawn_[patch], values));
+      set_patch(scores, patch, weighted<Config>(params_, points, removals_.drawn.of_patch(patch), values));
       if constexpr (Config::kForKeys) {
-        const Patch outer =
-            apply<function::Mul>(weighted<Config>(params_, points, drawn_[patch], slopes), patch_of(gradients, patch));
+        const Patch outer = apply<function::Mul>(
+            weighted<Config>(params_, points, removals_.drawn.of_patch(patch), slopes), patch_of(gradients, patch));
         if constexpr (Config::kHasDScore) store_score_gradients(points, outer);
         set_patch(gradients, patch, inner_gradients(points, scaled, slopes, outer));
       }
@@ -220,6 +234,7 @@ class BackwardScores {
     return step_.is(query_half, key_half_, BlockKind::kFull) ||
            (!kHasPartialBlocks<Config> && step_.is(query_half, key_half_, BlockKind::kPartial));
   }
+  TREADLE_DEVICE bool has_partial() const { return is_partial(0) || is_partial(kQueryHalves - 1); }
   TREADLE_DEVICE bool is_all_full() const { return !kIsSparse || (is_full(0) && is_full(kQueryHalves - 1)); }
 
   static TREADLE_DEVICE Mask<kQueries> squares(bool first, bool last) {
@@ -245,8 +260,7 @@ class BackwardScores {
     if (is_all_full()) return band;
     constexpr int kLast = kQueryHalves - 1;
     Mask<kQueries> listed = squares(is_full(0), is_full(kLast));
-    if (is_partial(0) || is_partial(kLast))
-      listed = listed ^ (squares(is_partial(0), is_partial(kLast)) & partial_mask<Config, kQueries>(params_, points_));
+    if (has_partial()) listed = listed ^ (squares(is_partial(0), is_partial(kLast)) & removals_.partial);
     return band & listed;
   }
 
@@ -281,9 +295,9 @@ class BackwardScores {
   int first_key_, key_half_;
   ListedStep step_;
   Points points_;
+  Removals removals_;
   bool is_masked_ = false;
   Mask<kQueries> visible_;
-  Points::Drawn drawn_[kPatches] = {};
 };
 
 }  // namespace treadle::kernels::attention::hopper

@@ -3,6 +3,7 @@
 
 #include "attention/hopper/listed_walks.cuh"
 #include "attention/hopper/query_senders.cuh"
+#include "attention/hopper/turn_tickets.cuh"
 #include "primitives/wgmma.cuh"
 
 namespace treadle::kernels::attention::hopper {
@@ -54,10 +55,11 @@ struct BackwardStorage {
   using Tiles = Mailbox<typename Config::Walk::Tile, kConsumerWarps + kSenders + kPassesTurns, true>;
   using Deliveries = Staged<SharedArray<Delivery, 1>, kSenders>;
   using QueryPipes = Staged<typename QueryBuffer<Config>::Pipe, kSenders>;
+  using Tickets = TurnTickets<kBackwardConsumers + 1>;
   using Written = Staged<Rendezvous, kBackwardConsumers>;
 
   static_assert(Tiles::kBytes + Deliveries::kBytes + QueryPipes::kBytes + SentPipe::kBytes + Written::kBytes +
-                    Pipe<Config::kKeyStages>::kBytes + Pipe<Config::kValueStages>::kBytes +
+                    Tickets::kBytes + Pipe<Config::kKeyStages>::kBytes + Pipe<Config::kValueStages>::kBytes +
                     Pipe<Config::kQueryStages>::kBytes + Pipe<Config::kGradientStages>::kBytes <=
                 kBackwardSmallBytes);
 
@@ -73,6 +75,7 @@ struct BackwardStorage {
   Deliveries deliveries = allocator.take<Deliveries>();
   QueryPipes query_pipes = allocator.take<QueryPipes>();
   SentPipe sent = allocator.take<SentPipe>();
+  Tickets tickets = allocator.take<Tickets>();
   /// For dS. Staggered consumers arrive at one each, and others both at the first.
   Written written = allocator.take<Written>();
   Pipe<Config::kKeyStages> k_pipe = allocator.take<Pipe<Config::kKeyStages>>();
@@ -90,6 +93,7 @@ struct BackwardStorage {
       written[consumer].initialize(kIsStaggered ? kWarpgroupWarps : kConsumerWarps);
     }
     tiles.initialize();
+    if constexpr (Config::kChoosesOrder) tickets.initialize();
     sent.initialize(kBackwardConsumers);
     k_pipe.initialize();
     v_pipe.initialize();

@@ -81,20 +81,23 @@ struct ListBlocks {
     const int sequence = index / query_tiles(p);
     const int batch = sequence / lists.heads;
     const Visibility visible = visibility_of(p, batch);
-    const auto store_turn = [&](int key_tile, int turn) {
-      ptx::store_global(lists.turns + (sequence * lists.tiles + key_tile) * lists.pitch + query_tile, turn);
+    const auto store_turn = [&](int key_tile, Turn turn) {
+      ptx::store_global(lists.turns + (sequence * lists.tiles + key_tile) * lists.pitch + query_tile, turn.packed());
     };
-    int count = 0, last = -1;
+    int count = 0, lowest = 0, last = -1;
     for (int first = 0; first * Config::kKeys < visible.keys; first += kWarpThreads) {
       const int key_tile = first + ptx::lane_index();
       const bool is_kept = !step_at(p, visible, batch, sequence % lists.heads, query_tile, key_tile).is_empty();
       const uint32_t kept = ptx::ballot(is_kept);
-      if (is_kept || key_tile == 0) store_turn(key_tile, 2 * (count + rank_in(kept)));
+      if (is_kept) store_turn(key_tile, {count + rank_in(kept), false});
+      if (count == 0) lowest = first + ptx::popc(~kept & (kept - 1));
       count += ptx::popc(kept);
       if (kept != 0) last = first + 31 - ptx::clz(kept);
     }
-    if (ptx::lane_index() == max(last, 0) % kWarpThreads)
-      store_turn(max(last, 0), count > 0 ? 2 * count - 1 : BlockLists::kUnmet);
+    if (ptx::lane_index() == last % kWarpThreads) store_turn(last, {count - 1, true});
+    const Meeting meeting{count, count > 0 && last - lowest >= count};
+    if (ptx::lane_index() == 0)
+      ptx::store_global(lists.meetings_of(batch, sequence % lists.heads, query_tile), meeting.packed());
   }
 };
 

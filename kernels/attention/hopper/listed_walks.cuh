@@ -36,7 +36,7 @@ class ListedKeyWalk {
 struct ListedKeyTile : KeyTile {
   int list;  ///< Where it starts.
   ListedStep first_steps[2];
-  int unused;
+  int draws_tickets;
 };
 
 /// The backward kernel's walk.
@@ -63,8 +63,7 @@ class ListedQueryWalk : public QueryWalk {
 
   template <int kQueries, int kKeys = kBackwardKeys>
   TREADLE_DEVICE Turn turn(const BackwardLaunch& p, const Tile& tile) const {
-    const int turn = uniform(ptx::load_global(p.lists.turns + tile.list + block));
-    return {turn >> 1, (turn & 1) != 0};
+    return Turn::unpacked(uniform(ptx::load_global(p.lists.turns + tile.list + block)));
   }
 
   TREADLE_DEVICE void advance(const BackwardLaunch& p, const Tile& tile) {

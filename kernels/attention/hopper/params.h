@@ -88,16 +88,31 @@ struct ListedStep {
   static constexpr int kPartialBits = 0x55;
 };
 
+/// A tile's place among the tiles of keys that meet a block of queries.
+struct Turn {
+  int earlier;
+  bool is_last;
+
+  static TREADLE_HOST_DEVICE Turn unpacked(int bits) { return {bits >> 1, (bits & 1) != 0}; }
+  TREADLE_HOST_DEVICE int packed() const { return 2 * earlier + is_last; }
+};
+
+struct Meeting {
+  int tiles;
+  bool has_gaps;  ///< The tiles are not neighbours.
+
+  static TREADLE_HOST_DEVICE Meeting unpacked(int bits) { return {bits >> 1, (bits & 1) != 0}; }
+  TREADLE_HOST_DEVICE int packed() const { return 2 * tiles + has_gaps; }
+};
+
 /// A list for each tile of each head of the block map: a count, so many ListedSteps, and zeros for walks to read ahead.
 struct BlockLists {
   static constexpr int kOverrun = 3;
-  static constexpr int kUnmet = -1;
 
   int* entries;
-  /// For lists of queries, at a list's start plus a block's number: twice the tiles of keys that meet that block
-  /// earlier, plus 1 if none does later. The first list has kUnmet for a block that no tile meets.
-  int* turns;
-  int batches;  ///< 1 if they all share their lists.
+  int* turns;     ///< For lists of queries, at a list's start plus a block's number: the tile's Turn, in their order.
+  int* meetings;  ///< For each block of queries in each head: the Meeting of the tiles that list it.
+  int batches;    ///< 1 if they all share their lists.
   int heads, tiles;
   int tile_log2;  ///< Of the tokens in a tile.
   int pitch;
@@ -105,6 +120,9 @@ struct BlockLists {
   TREADLE_HOST_DEVICE int count() const { return batches * heads * tiles; }
   TREADLE_HOST_DEVICE int start_of(int batch, int map_head, int token) const {
     return ((min(batch, batches - 1) * heads + map_head) * tiles + (token >> tile_log2)) * pitch;
+  }
+  TREADLE_HOST_DEVICE int* meetings_of(int batch, int map_head, int block) const {
+    return meetings + (min(batch, batches - 1) * heads + map_head) * pitch + block;
   }
 };
 
@@ -183,6 +201,37 @@ inline constexpr int kBackwardConsumers = 2;
 inline constexpr int kBackwardSmallBytes = 1024;  ///< For barriers and the mailbox.
 inline constexpr int kPassThreads = 256;
 inline constexpr int kTurnsPerEntry = 8;  ///< One for each consumer warp.
+/// Senders count in the first of them only, which leaves one for turn_tickets.cuh. It has the tickets that are drawn in
+/// its low bits, and above those how many there are.
+inline constexpr int kTicketCounter = 1;
+inline constexpr int kTicketBits = 15, kMostTickets = (1 << kTicketBits) - 1;
+
+/// What the order of the backward kernel's items depends on, besides their length.
+struct BackwardItems {
+  int heads, sequences;  ///< An item's heads count as one.
+  int key_tiles, blocks;
+  bool are_even, has_lengths;
+
+  /// Interleaving heads sets how far each block of keys trails the one before it. It should be far enough not to wait
+  /// for its turn at dQ, and near enough to find Q, dO and dQ in L2.
+  TREADLE_HOST_DEVICE ItemOrder order(float mean_steps) const {
+    constexpr int kTailRounds = 2, kLongestTrain = 4;
+    const float lag_steps = 1.5F + 5 / mean_steps;  // The dQ of an item's last step is late.
+    const int section = int(lag_steps * float(blocks) / mean_steps) + 1;
+    const int tail = are_even ? 0 : max(ceil_div(kTailRounds * blocks, key_tiles), section);
+    // Sections of equal size, as the blocks of a small one would wait for each other.
+    const int body = has_lengths ? section : max(sequences - tail, section);
+    return {nullptr, heads, ceil_div(body, (body + section / 2) / section), min(tail, sequences) * key_tiles,
+            min(max(ceil_div(tail, section), 1), kLongestTrain)};
+  }
+};
+
+/// What PrepareBackward makes of the lists. Where a band of keys meets each block of queries, tiles reach it in the
+/// order of their keys, as without lists. Otherwise they draw tickets.
+struct alignas(16) ListedOrder {
+  int section, tail, train;  ///< Of ItemOrder.
+  int draws_tickets;
+};
 
 /// The workspace has an entry for each block of queries in each head.
 struct BackwardLaunch : BackwardProblem {
@@ -196,6 +245,8 @@ struct BackwardLaunch : BackwardProblem {
   float* d_q_sums;       ///< Per entry: the consumers' accumulators, as their threads hold them.
   int* turns;            ///< Per entry: how many blocks of keys have been added.
   BlockLists lists;
+  BackwardItems items;
+  ListedOrder* listed_order;
 };
 
 /// Adds up the fp32 parts of dK or dV that the items of one head have left.

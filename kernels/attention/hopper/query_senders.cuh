@@ -92,9 +92,8 @@ class QuerySender : QueryBuffer<Config> {
   TREADLE_DEVICE QuerySender(const BackwardLaunch& p, Buffer buffer, SentPipe sent, int consumer)
       : Buffer(buffer), p_(p), sent_(sent), consumer_(consumer), stage_(pipe_.acquire()) {}
 
-  TREADLE_DEVICE void send(const Tile& tile, const Walk& walk) {
+  TREADLE_DEVICE void send(const Tile& tile, const Walk& walk, Turn turn) {
     const int64_t entry = walk.entry(p_, tile);
-    const Turn turn = Config::kIsOrdered ? walk.template turn<Config::kQueries>(p_, tile) : Turn{};
     if (Config::kFinishesQueries && turn.is_last)
       send_result(tile, walk, entry, turn.earlier);
     else
@@ -169,8 +168,8 @@ class QuerySender : QueryBuffer<Config> {
 /// Counts a step's turn. The release can take as long as a step, which the senders cannot spare.
 template <class Config, class Walk>
 TREADLE_DEVICE void pass_turn(const BackwardLaunch& p, SentPipe& sent, const typename Walk::Tile& tile,
-                              const Walk& walk) {
-  if (Config::kFinishesQueries && walk.template turn<Config::kQueries>(p, tile).is_last) return;
+                              const Walk& walk, Turn turn) {
+  if (Config::kFinishesQueries && turn.is_last) return;
   sent.release(sent.wait());
   if (ptx::elect_one()) ptx::reduce_add_release(p.turns + walk.entry(p, tile) * kTurnsPerEntry, 1);
   ptx::sync_warp();

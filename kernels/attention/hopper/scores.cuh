@@ -213,22 +213,14 @@ struct PatchPoints {
                       : Point<4>{{batch, 0, 0, token}, inside};
   }
 
-  /// The random bits for `drop`. The patch must be one of Dropout's tiles, in one head.
+  /// The random bits for `drop`, where the rows are queries. The patch must be one of Dropout's tiles, in one head.
   TREADLE_DEVICE Drawn draw(const Dropout& dropout, const Scalars& scalars) const {
-    const int column = first_column + lane_column();
-    if constexpr (kRowsAre == RowsAre::kQueries) {
-      return dropout.words(scalars, batch, heads[0], rows[0], column);
-    } else {  // The thread needs half of two cells. The thread with the neighbouring keys needs their other halves.
-      const int odd = rows[0] % 2;
-      const uint32_t own = dropout.cell(scalars, batch, heads[0], column + odd, rows[0]);
-      const uint32_t other = ptx::shuffle_xor(own, kLanesPerRow);
-      return odd ? (other | own << 8) >> 1 : own | other << 8;
-    }
+    return dropout.words(scalars, batch, heads[0], rows[0], first_column + lane_column());
   }
 
-  /// Where the rows are keys.
+  /// Where the rows are keys, and the bits are those of a DropoutBits.
   static TREADLE_DEVICE bool keeps(uint32_t drawn, int i) {
-    return drawn & 1U << (i % 2 * 8 + Dropout::place(Layout::column_offset(i), 8 * Layout::row_half(i)));
+    return drawn & 1U << (i % 2 + Dropout::place(Layout::column_offset(i), 8 * Layout::row_half(i)));
   }
 
   /// Zeroes the values that dropout removes.

@@ -33,7 +33,7 @@ class Backward {
     ptx::launch_dependents();
     ptx::wait_for_prior_grid();
     ItemQueue queue;
-    const Tile tile = uniform_copy(Walk::prepare(p, next_key_tile<kQueries, kKeys>(p, queue)));
+    const Tile tile = uniform_copy(Walk::prepare(p, next_key_tile<kQueries, kKeys>(p, queue, p.order)));
     if (tile.batch >= 0) Backward(params, tile).compute();
     if (warp_index() == 0) hopper::Backward<Config>::write_padding(p);
   }
@@ -110,6 +110,7 @@ class Backward {
 
   TREADLE_DEVICE void add_to_keys(const Walk& walk, int stage) {
     Pointwise pointwise(params_, scalars_, tile_, walk, warpgroup_key(), row_terms_[stage]);
+    pointwise.take(pointwise.find_removals());
     Scores scores = products(k_, q_[stage]);
     Scores gradients;
     Operand probabilities;

@@ -35,6 +35,15 @@ struct Items {
   }
 };
 
+/// The tiles of a map that stands alone, with no mask to refine it, are likely to be scattered. They then drift apart,
+/// and find the Q, dO and dQ of their heads in L2 only if all of those fit.
+double cost_of_misses(int64_t heads, const AttentionBackward& anchor, const BackwardTiling& tiling,
+                      const Target& target) {
+  if (!anchor.block_map || anchor.mask || anchor.key_intervals) return 1;
+  const int64_t bytes = heads * anchor.queries.capacity * (6 * tiling.features + 2 * tiling.value_features);
+  return 2 * bytes > target.l2_bytes ? 1.4 : 1;
+}
+
 /// For items of so many heads: the time of the busiest SM, and of the sums over items that share their keys.
 double microseconds_with(int64_t heads, const AttentionBackward& anchor, const BackwardTiling& tiling,
                          const Target& target) {
@@ -45,9 +54,9 @@ double microseconds_with(int64_t heads, const AttentionBackward& anchor, const B
       items.are_even ? std::ceil(rounds) * items.longest : std::max(rounds * items.mean, kAlone * items.longest);
   const double step_flops = 2.0 * tiling.keys * tiling.queries * (3 * tiling.features + 2 * tiling.value_features);
   const double main = roofline_microseconds(steps * step_flops * target.sm_count, 0, target);
-  if (heads == anchor.heads_per_group()) return main;
+  if (heads == anchor.heads_per_group()) return main * cost_of_misses(heads, anchor, tiling, target);
   const double part_bytes = items.count * tiling.keys * (tiling.features + tiling.value_features) * sizeof(float);
-  return main + roofline_microseconds(0, 2 * part_bytes, target);
+  return main * cost_of_misses(heads, anchor, tiling, target) + roofline_microseconds(0, 2 * part_bytes, target);
 }
 
 /// An item takes all the heads that share its keys, unless more items balance better. Then the order of dK's sums
@@ -115,6 +124,7 @@ class BackwardPlan {
     query_sums_ = allocate_words(entries * tiling_.queries * tiling_.features + kLineWords);
     if (given.block_map)
       lists_.emplace(given, BlockListPlan::Shape{tiling_.queries, tiling_.keys, true, is_ordered()}, scratch_);
+    if (chooses_order()) listed_order_ = scratch_.allocate(sizeof(hopper::ListedOrder));
   }
 
   Candidate candidate(const Target& target) const {
@@ -152,26 +162,22 @@ class BackwardPlan {
 
  private:
   bool is_ordered() const { return variant_.order != SumOrder::kAny; }
+  bool chooses_order() const { return lists_ && variant_.order == SumOrder::kChained; }
   int64_t item_heads() const { return anchor_.heads() / heads_per_item_; }
   int64_t items() const { return anchor_.batches() * item_heads() * ceil_div(anchor_.keys.capacity, tiling_.keys); }
   int64_t dense_query_blocks() const { return anchor_.batches() * ceil_div(anchor_.queries.capacity, tiling_.queries); }
   Address allocate_words(int64_t count) { return scratch_.allocate(count * 4); }
 
-  /// Interleaving heads sets how far each block of keys trails the one before it. It should be far enough not to wait
-  /// for its turn at dQ, and near enough to find Q, dO and dQ in L2.
-  hopper::ItemOrder item_order() const {
-    constexpr int kTailRounds = 2, kLongestTrain = 4;
+  void fill_order(hopper::BackwardLaunch& params) const {
     const Items lengths(heads_per_item_, anchor_, tiling_);
-    const double lag_steps = 1.5 + 5 / lengths.mean;  // The dQ of an item's last step is late.
-    const auto section = static_cast<int64_t>(std::ceil(lag_steps * static_cast<double>(blocks_) / lengths.mean));
-    const int64_t sequences = anchor_.batches() * item_heads(), key_tiles = items() / sequences;
-    const int64_t tail = lengths.are_even ? 0 : std::max(ceil_div(kTailRounds * blocks_, key_tiles), section);
-    // Sections of equal size, as the blocks of a small one would wait for each other.
-    const int64_t body = anchor_.has_lengths() ? section : std::max(sequences - tail, section);
-    return {.heads = static_cast<int>(item_heads()),
-            .section = static_cast<int>(ceil_div(body, (body + section / 2) / section)),
-            .tail = static_cast<int>(std::min(tail * key_tiles, items())),
-            .train = static_cast<int>(std::clamp<int64_t>(ceil_div(tail, section), 1, kLongestTrain))};
+    const int64_t sequences = anchor_.batches() * item_heads();
+    params.items = {.heads = static_cast<int>(item_heads()),
+                    .sequences = static_cast<int>(sequences),
+                    .key_tiles = static_cast<int>(items() / sequences),
+                    .blocks = static_cast<int>(blocks_),
+                    .are_even = lengths.are_even,
+                    .has_lengths = anchor_.has_lengths()};
+    params.order = params.items.order(static_cast<float>(lengths.mean));
   }
 
   /// The last blocks of keys of a sequence have shorter sweeps and wait for the others, so they must be few. Sweeps
@@ -195,7 +201,7 @@ class BackwardPlan {
     binder.fill(params.d_q, anchor_.d_q, store_for(anchor_.d_q).alignment);
     binder.fill(params.d_k, anchor_.d_k, store_for(anchor_.d_k).alignment);
     binder.fill(params.d_v, anchor_.d_v, store_for(anchor_.d_v).alignment);
-    params.order = item_order();
+    fill_order(params);
     binder.point(params.order.counter, {kScratch, counters_.offset + counter * int64_t{sizeof(int)}}, sizeof(int));
     params.heads_per_item = static_cast<int>(heads_per_item_);
     params.item_of_head = kernels::Divisor::of(heads_per_item_);
@@ -205,6 +211,7 @@ class BackwardPlan {
     binder.point(params.d_q_sums, query_sums_, kVectorBytes);
     binder.point(params.turns, turns_, sizeof(int));
     if (lists_) lists_->fill(binder, params.lists);
+    if (chooses_order()) binder.point(params.listed_order, listed_order_, alignof(hopper::ListedOrder));
   }
 
   StructWriter shapes() const {
@@ -228,7 +235,7 @@ class BackwardPlan {
     StructWriter config = shapes().type("Q", anchor_.q.view.dtype).constant("kValueFeatures", tiling_.value_features);
     config.constant("kHasScore", anchor_.score.has_value()).constant("kIsOrdered", is_ordered());
     config.constant("kHasDStats", anchor_.d_stats.has_value()).constant("kHasSoftmax", anchor_.has_softmax);
-    config.constant("kHasLists", lists_.has_value());
+    config.constant("kHasLists", lists_.has_value()).constant("kChoosesOrder", chooses_order());
     return {source_of("attention_prepare", "hopper/backward_passes.cuh", "PrepareBackward", config.str()),
             pass_launch(arguments, {hopper::kPassThreads, 0})};
   }
@@ -249,6 +256,7 @@ class BackwardPlan {
 
     StructWriter config = shapes().type("Q", anchor_.q.view.dtype).constant("kValueFeatures", tiling_.value_features);
     config.constant("kIsOrdered", is_ordered()).constant("kHasSoftmax", anchor_.has_softmax);
+    config.constant("kChoosesOrder", chooses_order() && pass.has_senders);
     config.constant("kForKeys", pass.for_keys).constant("kForValues", pass.for_values);
     config.constant("kKeyStages", pass.key_stages).constant("kValueStages", pass.value_stages);
     config.constant("kQueryStages", pass.query_stages).constant("kGradientStages", pass.gradient_stages);
@@ -304,7 +312,7 @@ class BackwardPlan {
   int64_t blocks_ = 0;
   std::optional<Address> first_blocks_;
   std::optional<BlockListPlan> lists_;
-  Address counters_, row_terms_, turns_, query_sums_;
+  Address counters_, row_terms_, turns_, query_sums_, listed_order_;
 };
 
 }  // namespace
@@ -325,7 +333,8 @@ Offer offer_backward(const BackwardFamily& family, const Step& step, const Targe
       tiling->finishes_queries =
           order != SumOrder::kAny && tiling->passes.front().has_senders && is_copyable(anchor->d_q);
       if (anchor->is_deterministic && order != SumOrder::kKeys) continue;
-      if (order == SumOrder::kChained && (!tiling->finishes_queries || anchor->block_map)) continue;
+      const bool lacks_tickets = anchor->block_map && anchor->keys.capacity / tiling->keys >= hopper::kMostTickets;
+      if (order == SumOrder::kChained && (!tiling->finishes_queries || lacks_tickets)) continue;
       const auto add = [&](int64_t count, std::string_view suffix, double delay) {
         const auto plan = std::make_shared<const BackwardPlan>(family, *anchor, *type, variant, *tiling, count, target);
         Candidate& candidate = result.candidates.emplace_back(plan->candidate(target));

@@ -35,13 +35,17 @@ BlockListPlan::BlockListPlan(const Attention& anchor, Shape shape, Scratch& scra
     : shape_(shape), sizes_(sizes_of(anchor, shape)) {
   const int64_t bytes = treadle::bytes_of(Dtype::kInt32, entries_of(sizes_));
   entries_ = scratch.allocate(bytes);
-  if (shape.has_turns) turns_ = scratch.allocate(bytes);
+  if (!shape.has_turns) return;
+  turns_ = scratch.allocate(bytes);
+  meetings_ = scratch.allocate(bytes / std::max(sizes_.tiles, 1));
 }
 
 void BlockListPlan::fill(Binder& binder, BlockLists& member) const {
   member = sizes_;
   binder.point(member.entries, entries_, sizeof(int));
-  if (shape_.has_turns) binder.point(member.turns, turns_, sizeof(int));
+  if (!shape_.has_turns) return;
+  binder.point(member.turns, turns_, sizeof(int));
+  binder.point(member.meetings, meetings_, sizeof(int));
 }
 
 KernelCall BlockListPlan::call(const Attention& anchor) const {

@@ -10,7 +10,7 @@ class BlockListPlan {
   struct Shape {
     int queries, keys;  ///< Of a step: 64 or 128.
     bool is_for_keys = false;
-    bool has_turns = false;
+    bool has_turns = false;  ///< And meetings.
   };
 
   /// Whether the lists of any shape can be numbered with 32 bits.
@@ -25,7 +25,7 @@ class BlockListPlan {
  private:
   Shape shape_;
   hopper::BlockLists sizes_;
-  Address entries_, turns_;
+  Address entries_, meetings_, turns_;
 };
 
 }  // namespace treadle::attention

@@ -51,8 +51,9 @@ std::vector<BackwardVariant> variants_of(const AttentionBackward& anchor) {
   if (!has_small_heads(anchor)) return {usual};
   if (!anchor.has_softmax) return {short_steps};  // Long steps have no room for both SiLU and its slope.
   const bool needs_registers =
-      anchor.score || anchor.score_gradient || anchor.weight || anchor.is_sparse() || anchor.rounding;
-  return needs_registers ? std::vector{short_steps, usual} : std::vector{usual, short_steps};
+      anchor.score || anchor.score_gradient || anchor.weight || anchor.mask || anchor.key_intervals || anchor.rounding;
+  const bool has_short_blocks = anchor.block_map && anchor.block_map->query_block % (2 * kWarpgroupRows) != 0;
+  return needs_registers || has_short_blocks ? std::vector{short_steps, usual} : std::vector{usual, short_steps};
 }
 
 /// As Backward and BackwardStorage lay it out.
