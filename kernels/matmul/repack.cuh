@@ -2,6 +2,7 @@
 #pragma once
 
 #include "matmul/addressing.cuh"
+#include "matmul/small/expand.cuh"
 
 namespace treadle::kernels::matmul {
 
@@ -25,11 +26,12 @@ class Repack {
     const int outer = selected(job.from.selections[0], place.outer, true);
     Vec<From, kCount> values[kRepackPieces] = {};
     if (outer != kNowhere) read(job, place, outer, values);
+    const Scales scales(job, place, outer);
     const int64_t row = (int64_t{place.batch} * job.outer_extent + place.outer) * job.row_pieces;
 #pragma unroll
     for (int i = 0; i < kRepackPieces; ++i) {
       const int piece = place.piece(i);
-      if (piece * kCount < job.inner_extent) write(job, row + piece, scaled(job, place.batch, outer, piece, values[i]));
+      if (piece * kCount < job.inner_extent) write(job, row + piece, scales.applied(i, values[i]));
     }
   }
 
@@ -94,26 +96,58 @@ class Repack {
     }
   }
 
-  /// A scaled factor has no selection along its inner axis.
-  static TREADLE_DEVICE auto scaled(const RepackJob& job, int batch, int outer, int piece,
-                                    const Vec<From, kCount>& values) {
-    if constexpr (kIsSame<typename Config::Scale, void>) {
-      return values;
+  static TREADLE_DEVICE Vec<float, kCount> as_floats(const Vec<From, kCount>& values) {
+    if constexpr (kBits<From> == 4 && kCount == 8) {  // One at a time, they would take longer than memory does.
+      using Expand = Expansion<From, BFloat16>;
+      return make_vec<kCount>([&](int i) {
+        return widen_pair(Vec<BFloat16, 2>{{Expand::pair(values.words[0], i % 4)}}, 0)[i / 4];
+      });
     } else {
-      const StridedParams& scales = job.scales;
-      const int64_t row =
-          batch_offset(scales, batch) + job.block_extents[0].quotient(max(outer, 0)) * scales.strides[0];
-      const auto scale_at = [&](int i) {
-        const int block = job.block_extents[1].quotient(min(piece * kCount + i, job.inner_extent - 1));
-        return outer == kNowhere
-                   ? 0
-                   : widen(load_element<typename Config::Scale>(scales.data, row + block * scales.strides[1]));
-      };
-      const bool has_one_scale = job.block_extents[1].value % kCount == 0;
-      const auto factors = has_one_scale ? broadcast<kCount>(splat(scale_at(0))) : make_vec<kCount>(scale_at);
-      return cast<typename Config::Scaled>(apply<function::Mul>(cast<float>(values), factors));
+      return cast<float>(values);
     }
   }
+
+  struct NoScales {
+    TREADLE_DEVICE NoScales(const RepackJob&, Place, int) {}
+    TREADLE_DEVICE Vec<From, kCount> applied(int, const Vec<From, kCount>& values) const { return values; }
+  };
+
+  /// A scaled factor has no selection along its inner axis. Most pieces have one scale, which is read with the values:
+  /// after a store, each read would wait on its own.
+  template <class Scale>
+  class BlockScales {
+   public:
+    TREADLE_DEVICE BlockScales(const RepackJob& job, Place place, int outer)
+        : job_(job),
+          place_(place),
+          exists_(outer != kNowhere),
+          row_(batch_offset(job.scales, place.batch) +
+               job.block_extents[0].quotient(max(outer, 0)) * job.scales.strides[0]) {
+#pragma unroll
+      for (int i = 0; i < kRepackPieces; ++i) first_[i] = scale_at(i, 0);
+    }
+
+    TREADLE_DEVICE auto applied(int i, const Vec<From, kCount>& values) const {
+      const bool has_one_scale = job_.block_extents[1].value % kCount == 0;
+      const auto factors = has_one_scale ? broadcast<kCount>(splat(widen(first_[i])))
+                                         : make_vec<kCount>([&](int j) { return widen(scale_at(i, j)); });
+      return cast<typename Config::Scaled>(apply<function::Mul>(as_floats(values), factors));
+    }
+
+   private:
+    TREADLE_DEVICE Scale scale_at(int i, int element) const {
+      const int block = job_.block_extents[1].quotient(min(place_.piece(i) * kCount + element, job_.inner_extent - 1));
+      return exists_ ? load_element<Scale>(job_.scales.data, row_ + block * job_.scales.strides[1]) : Scale{};
+    }
+
+    const RepackJob& job_;
+    Place place_;
+    bool exists_;
+    int64_t row_;
+    Scale first_[kRepackPieces];
+  };
+
+  using Scales = Conditional<kIsSame<typename Config::Scale, void>, NoScales, BlockScales<typename Config::Scale>>;
 
   template <class Values>
   static TREADLE_DEVICE void write(const RepackJob& job, int64_t piece, const Values& values) {
