@@ -22,16 +22,15 @@ class Routing {
     ptx::launch_dependents();
     for (int i = ptx::thread_index(); i < kRoutingWarps * buckets(p); i += kThreads) table(p, 0).store(i, 0);
     ptx::sync_block();
-    walk(p, [](int, int, int) {});
+    walk<false>(p, [](int, int, int, Weight) {});
     ptx::sync_block();
     for (int bucket = ptx::thread_index(); bucket < buckets(p); bucket += kThreads) combine_counts(p, bucket);
     if (p.only_counts) return;
     ptx::sync_block();
     if (warp_index() == 0) scan_totals(p);
     ptx::sync_block();
-    walk(p, [&](int slot, int bucket, int place) {
+    walk<true>(p, [&](int slot, int bucket, int place, Weight weight) {
       const int row = totals(p).load(bucket) + place;
-      const auto weight = load_element<typename Config::Weight>(p.weights, slot * p.weight_stride);
       ptx::store_global(p.slots + row, slot);
       ptx::store_global(p.tokens + row, p.top.quotient(slot));
       ptx::store_global(p.row_weights + row, convert<float>(weight));
@@ -40,6 +39,7 @@ class Routing {
   }
 
  private:
+  using Weight = typename Config::Weight;
   using Table = SharedArray<int, 0>;
 
   /// The last is for choices that name no expert.
@@ -49,24 +49,42 @@ class Routing {
   }
   static TREADLE_DEVICE Table totals(const Params& p) { return table(p, kRoutingWarps); }
 
-  /// Calls visit(slot, bucket, the bucket's counter) for the warp's slots in order, and counts each.
-  template <class Visit>
+  /// Calls visit(slot, bucket, the bucket's counter, weight) for the warp's slots in order, and counts each.
+  template <bool kReadsWeights, class Visit>
   static TREADLE_DEVICE void walk(const Params& p, Visit visit) {
-    const Table counters = table(p, warp_index());
+    constexpr int kAtOnce = 4;  // Each batch of loads takes a round trip.
     const int begin = (ptx::block_index() * kRoutingWarps + warp_index()) * p.warp_slots;
-    for (int first = begin; first < min(begin + p.warp_slots, p.slot_count); first += kWarpThreads) {
-      const int slot = first + ptx::lane_index();
-      const bool inside = slot < p.slot_count;
-      const int64_t choice = inside ? load_element<typename Config::Choice>(p.choices, slot * p.choice_stride) : -1;
-      const int bucket = choice >= 0 && choice < p.experts ? int(choice) : p.experts;
-      const uint32_t peers = ptx::match_any(bucket) & ptx::ballot(inside);
-      const int earlier_peers = ptx::popc(peers & ((1U << ptx::lane_index()) - 1));
-      const int counted = counters.load(bucket);
-      ptx::sync_warp();
-      if (inside && earlier_peers == 0) counters.store(bucket, counted + ptx::popc(peers));
-      ptx::sync_warp();
-      if (inside) visit(slot, bucket, counted + earlier_peers);
+    const int end = min(begin + p.warp_slots, p.slot_count);
+    for (int first = begin; first < end; first += kAtOnce * kWarpThreads) {
+      typename Config::Choice choices[kAtOnce];
+      Weight weights[kAtOnce] = {};
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const int slot = min(first + i * kWarpThreads + ptx::lane_index(), end - 1);
+        choices[i] = load_element<typename Config::Choice>(p.choices, slot * p.choice_stride);
+        if constexpr (kReadsWeights) weights[i] = load_element<Weight>(p.weights, slot * p.weight_stride);
+      }
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (first + i * kWarpThreads >= end) break;
+        const int slot = first + i * kWarpThreads + ptx::lane_index();
+        const int bucket = choices[i] >= 0 && choices[i] < p.experts ? int(choices[i]) : p.experts;
+        const int place = count(p, bucket, slot < end);
+        if (slot < end) visit(slot, bucket, place, weights[i]);
+      }
     }
+  }
+
+  /// The whole warp calls it. Returns the bucket's counter as it was before this lane.
+  static TREADLE_DEVICE int count(const Params& p, int bucket, bool inside) {
+    const Table counters = table(p, warp_index());
+    const uint32_t peers = ptx::match_any(bucket) & ptx::ballot(inside);
+    const int earlier_peers = ptx::popc(peers & ((1U << ptx::lane_index()) - 1));
+    const int counted = counters.load(bucket);
+    ptx::sync_warp();
+    if (inside && earlier_peers == 0) counters.store(bucket, counted + ptx::popc(peers));
+    ptx::sync_warp();
+    return counted + earlier_peers;
   }
 
   /// Turns each warp's count into the number of the bucket's slots before that warp's.
