@@ -129,6 +129,7 @@ int lines_for(const Outline& outline, const Variant& variant, int side, int64_t 
 }
 
 /// Stages of each depth, down to those that leave room for several, and as many as fit beside the SM's other blocks.
+/// `visit` returns whether the cut is worth further rings.
 template <class Visit>
 void for_each_ring(const Outline& outline, const Variant& variant, Cut cut, const Target& target, Visit visit) {
   constexpr int kDeepest = 2048;
@@ -155,7 +156,8 @@ void for_each_ring(const Outline& outline, const Variant& variant, Cut cut, cons
       // cp.async waits for only some numbers of groups.
       cut.blocks_ahead =
           variant.uses_tma || ahead == shortest.depth_blocks || ahead == kMostStages - 1 ? ahead : std::min(ahead, 3);
-      if (std::exchange(last_ahead, cut.blocks_ahead) != cut.blocks_ahead) visit(Layout(outline, variant, cut));
+      const bool is_new = std::exchange(last_ahead, cut.blocks_ahead) != cut.blocks_ahead;
+      if (is_new && !visit(cut.blocks_ahead == 1 ? shortest : Layout(outline, variant, cut))) return;
       if (cut.blocks_ahead >= std::min(2, shortest.depth_blocks)) break;
     }
     if (last_ahead >= 3 && last_ahead < shortest.depth_blocks) break;
@@ -260,6 +262,8 @@ std::optional<Choice> choose_layout(const Outline& outline, const Variant& varia
   for_each_layout(outline, variant, target, may_win, [&](const Layout& layout) {
     const double time = microseconds(outline, variant, layout, target);
     if (!best || time < best->microseconds) best = {layout, time};
+    constexpr double kMostGainOfRing = 1.5;
+    return time - kLaunch < kMostGainOfRing * (best->microseconds - kLaunch);
   });
   return best;
 }
