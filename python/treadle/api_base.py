@@ -178,11 +178,21 @@ class APIBase:
     _execute: ClassVar[Parameters]
 
     def __init__(self, *arguments: Any, **named: Any) -> None:
-        given = self._init.bind(*arguments, **named)
+        given = self._samples_of(self._tensors_in(self._init.bind(*arguments, **named)))
         self._options = {name: value for name, value in given.items() if not isinstance(value, torch.Tensor)}
         # Samples without their memory, which may be large.
         self._samples = tuple((name, _hashable(value)) for name, value in given.items())
         self._device = next((str(value.device) for value in given.values() if isinstance(value, torch.Tensor)), "cpu")
+
+    @staticmethod
+    def _tensors_in(given: Arguments) -> Arguments:
+        """For a class that takes tensors in records: each becomes an argument of its own."""
+        return given
+
+    @staticmethod
+    def _samples_of(given: Arguments) -> Arguments:
+        """For a class that takes no samples of its outputs: adds them."""
+        return given
 
     def check_support(self) -> bool:
         """Raises an error that names what is wrong with the samples."""
@@ -193,7 +203,7 @@ class APIBase:
         self.check_support()
 
     def execute(self, *arguments: Any, **named: Any) -> None:
-        given = self._execute.bind(*arguments, **named)
+        given = self._tensors_in(self._execute.bind(*arguments, **named))
         run(type(self)._declare, self._options | {name: value for name, value in given.items() if value is not None})
 
     __call__ = execute

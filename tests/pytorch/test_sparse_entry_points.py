@@ -9,7 +9,12 @@ from torch_cases import assert_close, plain_attention
 from torch_sparse_cases import gated_inputs, keeping, listed, plain_gated, signs
 
 import treadle
-from treadle.gated_attention_block import GatedAttentionBlockFwd, GatedAttentionBlockGeometry
+from treadle.gated_attention_block import (
+    GatedAttentionBlockBwd,
+    GatedAttentionBlockFwd,
+    GatedAttentionBlockGeometry,
+    SavedForBackward,
+)
 
 pytestmark = pytest.mark.devices("cpu", "cuda")
 NSA, DSA = treadle.NSA, treadle.DSA
@@ -159,3 +164,30 @@ def test_the_gated_block(make, check):
     block = GatedAttentionBlockFwd(*inputs, out, GatedAttentionBlockGeometry(48, 4, 2, 64, 16))
     block.execute(*inputs, out, torch.empty(block.get_workspace_size(), dtype=torch.uint8))
     check([out], [plain_gated(*(tensor.double() for tensor in inputs))])
+
+
+@pytest.mark.parametrize("keeps_projection", [False, True])
+def test_the_gated_block_trains(make, check, keeps_projection):
+    h, *weights = inputs = [tensor.detach() for tensor in gated_inputs(make, 11)]
+    geometry, out, dy = GatedAttentionBlockGeometry(48, 4, 2, 64, 16), torch.empty_like(h), make.constant(*h.shape)
+    gate, o = (h.new_empty(2, 11, 4, 64) for _ in range(2))
+    floats = (torch.empty(shape) for shape in ((2, 4, 11), (2, 11, 4), (2, 11, 2)))
+    slab = h.new_empty(22, geometry.n_qkvg) if keeps_projection else None
+    saved = SavedForBackward(
+        h, slab[:, 256:512].view(gate.shape) if keeps_projection else gate, o, *floats, proj_slab=slab
+    )
+    GatedAttentionBlockFwd(*inputs, out, geometry, save_for_backward=True).execute(*inputs, out, saved=saved)
+    projection = (h.double() @ weights[0].double().T).view(2, 11, 12, 64)
+    check([saved.gate, saved.rstd_k], [projection[:, :, 4:8], projection[:, :, 8:10].square().mean(3).rsqrt()])
+
+    backward = GatedAttentionBlockBwd(dy, saved, *weights, geometry, need_dw_o=False)
+    assert backward.check_support()
+    found = {"dh": torch.empty_like(h), "dw_qkvg": torch.empty_like(weights[0])}
+    found |= {"dw_q_norm": torch.empty(64), "dw_k_norm": torch.empty(64)}
+    backward.execute(dy, saved, *weights, **found)
+    leaves = [tensor.double().requires_grad_() for tensor in inputs]
+    check(found.values(), torch.autograd.grad(plain_gated(*leaves), leaves[:4], dy.double()))
+    with pytest.raises(ValueError, match="dh must be a tensor"):
+        backward.execute(dy, saved, *weights)
+    with pytest.raises(ValueError, match="dw_o was given"):
+        backward.execute(dy, saved, *weights, **found, dw_o=torch.empty_like(weights[-1]))

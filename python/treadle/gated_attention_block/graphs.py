@@ -59,13 +59,19 @@ class Block:
         table = [shared, self.tokens, geometry.rope_dim], [shared, self.tokens, 1, geometry.rope_dim]
         self.cos, self.sin = (self._input(*each, *table) for each in (("cos", cos), ("sin", sin)))
 
+    def projection(self) -> tensor:
+        return self.g.matmul(self.h, self._transposed(self.w_qkvg)).set_data_type(self.dtype)
+
     def forward(self, seq_lens: tensor | None) -> list[tensor]:
-        """The result, and what the backward pass needs: the projection, the attention's result and its statistics."""
+        """The result, and what the backward pass needs: the projection, the attention's result and its statistics.
+
+        It leaves each head's inverse RMS in `q_inverse` and `k_inverse`.
+        """
         g, geometry = self.g, self.geometry
-        projection = g.matmul(self.h, self._transposed(self.w_qkvg)).set_data_type(self.dtype)
-        q, gate, k, v = self._split(projection)
-        inputs = (self._prepare(q, self.norms[0])[0], self._prepare(k, self.norms[1])[0], v)
-        q, k, v = (g.transpose(x, SWAP) for x in inputs)
+        projection = self.projection()
+        q, gate, k, v = self.split(projection)
+        (q, self.q_inverse), (k, self.k_inverse) = self._prepare(q, self.norms[0]), self._prepare(k, self.norms[1])
+        q, k, v = (g.transpose(x, SWAP) for x in (q, k, v))
         o, stats = g.sdpa(q, k, v, generate_stats=True, **self._options(seq_lens))
         o.set_data_type(self.dtype)
         result = g.matmul(self._gated(g.transpose(o, SWAP), g.sigmoid(gate)), self._transposed(self.w_o))
@@ -76,7 +82,7 @@ class Block:
         g, geometry = self.g, self.geometry
         projection, o, stats = saved
         gradient = self._reshaped(gradient, [1, self.rows, geometry.d_model])
-        q, gate, k, v = self._split(projection)
+        q, gate, k, v = self.split(projection)
         mixed, opening = g.transpose(o, SWAP), g.sigmoid(gate)
         d_w_o = g.matmul(self._transposed(gradient), self._gated(mixed, opening))
         d_gated = self._in_heads(g.matmul(gradient, self.w_o).set_data_type(self.dtype), geometry.h_q)
@@ -123,7 +129,7 @@ class Block:
             x, inverse = self.g.rmsnorm(treadle.norm_forward_phase.TRAINING, x, norm, epsilon=self.geometry.qk_norm_eps)
         return self.g.rotary(x, self.cos, self.sin).set_data_type(self.dtype), inverse
 
-    def _split(self, projection: tensor) -> list[tensor]:
+    def split(self, projection: tensor) -> list[tensor]:
         """Q, the gate, K and V."""
         h_q, h_kv = self.geometry.h_q, self.geometry.h_kv
         heads = self._in_heads(projection, 2 * (h_q + h_kv))
