@@ -27,8 +27,8 @@ def softmax_cross_entropy(
     return loss
 
 
-def _allocate(logits: Tensor, targets: Tensor, ignore_index: int, reduction: str) -> tuple[Tensor, Tensor, Tensor]:
-    """The loss, each row's log-sum-exp, and for a mean the number of targets that count."""
+def _allocate(logits: Tensor, targets: Tensor, ignore_index: int, reduction: str) -> tuple[Tensor, Tensor]:
+    """The loss; and each row's log-sum-exp, followed for a mean by the number of targets that count."""
     if reduction not in ("none", "sum", "mean"):
         raise ValueError(f"reduction is '{reduction}', but must be 'none', 'sum' or 'mean'")
     require_floating(logits=logits)
@@ -38,21 +38,21 @@ def _allocate(logits: Tensor, targets: Tensor, ignore_index: int, reduction: str
         )
     require_shape("targets", targets, logits.shape[:-1])
     dtype = torch.promote_types(logits.dtype, torch.float32)
-    lse = logits.new_empty((2, *targets.shape), dtype=dtype)
-    return (
-        lse.new_empty(targets.shape if reduction == "none" else ()),
-        lse,
-        lse.new_empty(() if reduction == "mean" else 0),
-    )
+    saved = logits.new_empty(2 * targets.numel() + (reduction == "mean"), dtype=dtype)
+    return saved.new_empty(targets.shape if reduction == "none" else ()), saved
 
 
 # The log-sum-exp is kept as two terms, since a large logit would round the smaller one away.
-def _largest(lse: Tensor) -> Tensor:
-    return _as_column(lse[0])
+def _largest(saved: Tensor) -> Tensor:
+    return _as_column(saved[: len(saved) // 2])
 
 
-def _spread(lse: Tensor) -> Tensor:
-    return _as_column(lse[1])
+def _spread(saved: Tensor) -> Tensor:
+    return _as_column(saved[len(saved) // 2 : len(saved) // 2 * 2])
+
+
+def _count(saved: Tensor) -> Tensor:
+    return _as_column(saved[-1])
 
 
 def _as_column(tensor: Tensor) -> Tensor:
@@ -80,11 +80,11 @@ def _zero_if_ignored(graph: OpGraph, value: treadle.tensor, targets: treadle.ten
 
 
 def _declare(graph: OpGraph, *_: Any) -> None:
-    given, (loss, lse, count) = graph.named, graph.results
+    given, (loss, saved) = graph.named, graph.results
     logits, targets = graph.rows(given.logits), graph.rows(given.targets, 0)
 
     def of_row(value: treadle.tensor, mode: treadle.reduction_mode = treadle.reduction_mode.ADD) -> treadle.tensor:
-        return graph.reduction(value, mode).set_dim([1, lse[0].numel(), 1])
+        return graph.reduction(value, mode).set_dim([1, len(saved) // 2, 1])
 
     largest = of_row(logits, treadle.reduction_mode.MAX)
     shifted = graph.sub(logits, largest)
@@ -92,13 +92,13 @@ def _declare(graph: OpGraph, *_: Any) -> None:
     chosen = of_row(graph.binary_select(shifted, graph.tensor_scalar(0.0), _is_target(graph, logits, targets)))
     value = _nan_unless_a_class(graph, graph.sub(spread, chosen), targets)
     value = _zero_if_ignored(graph, value, targets)
-    graph.write(graph.identity(largest), lse, _largest)
-    graph.write(graph.identity(spread), lse, _spread)
+    graph.write(graph.identity(largest), saved, _largest)
+    graph.write(graph.identity(spread), saved, _spread)
     if given.reduction != "none":
         value = total(graph, value).set_dim([1, 1, 1])
     if given.reduction == "mean":
         counted = total(graph, _zero_if_ignored(graph, graph.tensor_scalar(1.0), targets))
-        value = graph.div(value, graph.write(counted, count, _as_column))
+        value = graph.div(value, graph.write(counted, saved, _count))
     graph.write(value, loss, _as_column)
 
 
@@ -106,13 +106,13 @@ def _declare_gradients(graph: OpGraph, wanted: dict[str, Tensor]) -> None:
     given = graph.named
     logits = graph.rows(given.logits)
     targets, gradient = (graph.rows(each, 0) for each in (given.targets, given.gradient))
-    largest, spread = graph.view(given.lse, _largest), graph.view(given.lse, _spread)
+    largest, spread = graph.view(given.saved, _largest), graph.view(given.saved, _spread)
     if given.reduction == "mean":
-        gradient = graph.div(gradient, graph.rows(given.count, 0))
+        gradient = graph.div(gradient, graph.view(given.saved, _count))
     excess = graph.sub(graph.exp(graph.sub(graph.sub(logits, largest), spread)), _is_target(graph, logits, targets))
     value = graph.mul(excess, _nan_unless_a_class(graph, gradient, targets))
     graph.write(_zero_if_ignored(graph, value, targets), wanted["logits"], as_rows)
 
 
 forward = GraphOp("softmax_cross_entropy", _allocate, _declare)
-Gradients(forward, _declare_gradients, ["logits"], saves={"lse": 1, "count": 2})
+Gradients(forward, _declare_gradients, ["logits"], saves={"saved": 1})
