@@ -1,13 +1,12 @@
 """Dense products and mixture-of-experts."""
 
-import random
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.nn import functional
 
-from ..frame import Case, Provider, Sizes, compiled, eager, graphs, randn, workload
+from ..frame import Case, Provider, compiled, eager, graphs, randn, workload
 from ..timing import DEVICE
 
 FP8 = torch.float8_e4m3fn
@@ -90,19 +89,6 @@ def matmul(m: int, n: int, k: int, fusion: str = "", dtype: str = "bf16") -> Cas
         flops=2 * m * len(w) * k,
         bytes=x.nbytes + w.nbytes + y.nbytes,
     )
-
-
-def random_sizes() -> list[Sizes]:
-    """Sides from 1 to 16,384, evenly spread over their logarithms."""
-    draw = random.Random(0).random
-    return [{side: round(16384 ** draw()) for side in "mnk"} for _ in range(200)]
-
-
-@workload(standard=random_sizes(), is_suite=True)
-def random_matmuls(m: int, n: int, k: int) -> Case:
-    case = matmul(m, n, k)
-    case.providers = {name: case.providers[name] for name in ("treadle", "cublas")}
-    return case
 
 
 @workload(standard=[{"m": 16, "n": 28672, "k": 8192, "bits": bits} for bits in (4, 8)])

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ..frame import Case, Run, compiled, eager, graphs, randn, workload
+from ..frame import Case, Provider, Run, compiled, eager, graphs, randn, workload
 
 EPSILON = 1e-5
 TOLERANCE = 1e-2
@@ -60,7 +60,7 @@ def norm(kind: str, rows: int, width: int) -> Case:
 
     flat = x.view(rows, width), residual.view(rows, width), scale.view(width)
     return Case(
-        providers=graphs(body) | {"torch.compile": compiled(formula, *flat)},
+        providers=graphs(body) | {"torch": eager(formula, *flat), "torch.compile": compiled(formula, *flat)},
         reference=lambda: formula(*floats(*flat)),
         tolerance=TOLERANCE,
         bytes=(4 if kind == "add+rms" else 2) * x.nbytes,
@@ -80,8 +80,12 @@ def rms_norm_backward(rows: int, width: int) -> Case:
         return F.rms_norm(x, (width,), scale, EPSILON)
 
     flat = dy.view(rows, width), x.view(rows, width), scale.view(width)
+    peers: dict[str, Provider] = {
+        "torch": lambda: gradients(formula, *flat),
+        "torch.compile": lambda: gradients(torch.compile(formula, dynamic=False), *flat),
+    }
     return Case(
-        providers=graphs(body) | {"torch.compile": lambda: gradients(torch.compile(formula, dynamic=False), *flat)},
+        providers=graphs(body) | peers,
         reference=lambda: gradients(formula, *floats(*flat))(),
         tolerance=TOLERANCE,
         bytes=3 * x.nbytes,
