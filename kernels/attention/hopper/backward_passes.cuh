@@ -19,7 +19,8 @@ struct QueryBlock {
   }
 };
 
-/// Fills the row terms, the sink's gradient and `first_blocks`, and clears what the backward kernel counts or adds in.
+/// Fills the row terms, the sink's gradient, `first_blocks` and the ListedOrder, and starts what the backward kernel
+/// counts or adds in.
 template <class Config>
 struct PrepareBackward {
   static constexpr int kThreads = kPassThreads;
@@ -71,8 +72,8 @@ struct PrepareBackward {
     }
     if (const int counter = ptx::thread_index(); Config::kIsOrdered && counter < kTurnsPerEntry) {
       const bool has_tickets = Config::kChoosesOrder && counter == kTicketCounter;
-      const int tickets = has_tickets ? meeting_of(p, place.batch, place.head, place.block).tiles : 0;
-      ptx::store_global(p.turns + entry * kTurnsPerEntry + counter, tickets << kTicketBits);
+      const int all_tickets = has_tickets ? meeting_of(p, place.batch, place.head, place.block).tiles : 0;
+      ptx::store_global(p.turns + entry * kTurnsPerEntry + counter, all_tickets << kTicketBits);
     }
     // Lists may leave a block with no keys to store it.
     if constexpr (!Config::kIsOrdered || (Config::kHasLists && !Config::kFinishesQueries)) {
@@ -98,7 +99,7 @@ struct PrepareBackward {
     return Meeting::unpacked(ptx::load_global(p.lists.meetings_of(batch, head / p.block_map.group, block)));
   }
 
-  /// A warp judges all the lists by those of the first head. Either order is right for any.
+  /// A warp judges all the lists by those of the first head of the first sequence. Either order is right for any.
   static TREADLE_DEVICE void choose_order(const Params& p) {
     const int blocks = ceil_div(p.queries.capacity, kQueries);
     int steps = 0, gaps = 0;
@@ -108,7 +109,8 @@ struct PrepareBackward {
       steps += meeting.tiles;
       gaps += meeting.has_gaps;
     }
-    const bool draws_tickets = ptx::redux_add(gaps) > 0;
+    const bool is_too_short_to_tell = length_of(p.keys, 0) < p.keys.capacity / 2;
+    const bool draws_tickets = ptx::redux_add(gaps) > 0 || is_too_short_to_tell;
     const float mean_steps = float(ptx::redux_add(steps)) * p.heads_per_item / p.items.key_tiles + 1;
     // Scattered tiles have no predecessor to trail, and the first sequence says little of others of other lengths.
     const ItemOrder order = draws_tickets || p.items.has_lengths ? p.order : p.items.order(mean_steps);

@@ -53,10 +53,11 @@ double microseconds_with(int64_t heads, const AttentionBackward& anchor, const B
   const double steps =
       items.are_even ? std::ceil(rounds) * items.longest : std::max(rounds * items.mean, kAlone * items.longest);
   const double step_flops = 2.0 * tiling.keys * tiling.queries * (3 * tiling.features + 2 * tiling.value_features);
-  const double main = roofline_microseconds(steps * step_flops * target.sm_count, 0, target);
-  if (heads == anchor.heads_per_group()) return main * cost_of_misses(heads, anchor, tiling, target);
+  const double main = roofline_microseconds(steps * step_flops * target.sm_count, 0, target) *
+                      cost_of_misses(heads, anchor, tiling, target);
+  if (heads == anchor.heads_per_group()) return main;
   const double part_bytes = items.count * tiling.keys * (tiling.features + tiling.value_features) * sizeof(float);
-  return main * cost_of_misses(heads, anchor, tiling, target) + roofline_microseconds(0, 2 * part_bytes, target);
+  return main + roofline_microseconds(0, 2 * part_bytes, target);
 }
 
 /// An item takes all the heads that share its keys, unless more items balance better. Then the order of dK's sums
