@@ -194,6 +194,9 @@ class APIBase:
         """For a class that takes no samples of its outputs: adds them."""
         return given
 
+    def _check_call(self, given: Arguments) -> None:
+        """For a class with options that demand arguments of `execute`, of which it has no samples."""
+
     def check_support(self) -> bool:
         """Raises an error that names what is wrong with the samples."""
         _build(type(self)._declare, self._device, self._samples)
@@ -204,6 +207,7 @@ class APIBase:
 
     def execute(self, *arguments: Any, **named: Any) -> None:
         given = self._tensors_in(self._execute.bind(*arguments, **named))
+        self._check_call(given)
         run(type(self)._declare, self._options | {name: value for name, value in given.items() if value is not None})
 
     __call__ = execute

@@ -1,5 +1,6 @@
 """The original's NSA, DSA and gated block entry points, against plain PyTorch in float64."""
 
+import dataclasses
 import itertools
 import math
 
@@ -9,6 +10,7 @@ from torch_cases import assert_close, plain_attention
 from torch_sparse_cases import gated_inputs, keeping, listed, plain_gated, signs
 
 import treadle
+import treadle.torch
 from treadle.gated_attention_block import (
     GatedAttentionBlockBwd,
     GatedAttentionBlockFwd,
@@ -191,3 +193,26 @@ def test_the_gated_block_trains(make, check, keeps_projection):
         backward.execute(dy, saved, *weights)
     with pytest.raises(ValueError, match="dw_o was given"):
         backward.execute(dy, saved, *weights, **found, dw_o=torch.empty_like(weights[-1]))
+    with pytest.raises(ValueError, match="dw_qkvg has the shape"):
+        backward.execute(dy, saved, *weights, **found | {"dw_qkvg": found["dw_qkvg"].view(48, -1)})
+    with pytest.raises(TypeError, match="saved must be a SavedForBackward"):
+        backward.execute(dy, None, *weights, **found)
+
+
+def test_both_passes_of_the_gated_block_take_the_saved_lengths(make, check):
+    h, *weights = inputs = [tensor.detach() for tensor in gated_inputs(make, 11)]
+    geometry, lengths = GatedAttentionBlockGeometry(48, 4, 2, 64, 16), make.integers([5, 2])
+    out, dh, dy = torch.empty_like(h), torch.empty_like(h), h.new_ones(()).expand_as(h)
+    saved = SavedForBackward(h, None, h.new_empty(2, 11, 4, 64), torch.empty(2, 4, 11), None, None, seq_lens=lengths)
+    forward = GatedAttentionBlockFwd(*inputs, out, geometry, save_for_backward=True)
+    forward.execute(*inputs, out, saved=saved)
+    only_dh = {"need_dw_qkvg": False, "need_dw_o": False, "need_dw_norms": False, "seq_lens_present": True}
+    backward = GatedAttentionBlockBwd(dy, saved, *weights, geometry, **only_dh)
+    assert backward.check_support()
+    backward.execute(dy, saved, *weights, dh)
+    expected = treadle.torch.gated_attention(leaf := h.clone().requires_grad_(), *weights, 4, seq_len_kv=lengths)
+    check([out, dh], [expected.detach().double(), torch.autograd.grad(expected, leaf, dy)[0].double()])
+    with pytest.raises(ValueError, match="needs seq_lens"):
+        backward.execute(dy, dataclasses.replace(saved, seq_lens=None), *weights, dh)
+    with pytest.raises(ValueError, match="needs saved"):
+        forward.execute(*inputs, out)

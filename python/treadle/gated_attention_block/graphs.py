@@ -63,15 +63,12 @@ class Block:
         return self.g.matmul(self.h, self._transposed(self.w_qkvg)).set_data_type(self.dtype)
 
     def forward(self, seq_lens: tensor | None) -> list[tensor]:
-        """The result, and what the backward pass needs: the projection, the attention's result and its statistics.
-
-        It leaves each head's inverse RMS in `q_inverse` and `k_inverse`.
-        """
+        """The result, and what the backward pass needs: the projection, the attention's result and its statistics."""
         g, geometry = self.g, self.geometry
         projection = self.projection()
         q, gate, k, v = self.split(projection)
-        (q, self.q_inverse), (k, self.k_inverse) = self._prepare(q, self.norms[0]), self._prepare(k, self.norms[1])
-        q, k, v = (g.transpose(x, SWAP) for x in (q, k, v))
+        inputs = (self.prepare(q, self.norms[0])[0], self.prepare(k, self.norms[1])[0], v)
+        q, k, v = (g.transpose(x, SWAP) for x in inputs)
         o, stats = g.sdpa(q, k, v, generate_stats=True, **self._options(seq_lens))
         o.set_data_type(self.dtype)
         result = g.matmul(self._gated(g.transpose(o, SWAP), g.sigmoid(gate)), self._transposed(self.w_o))
@@ -89,7 +86,7 @@ class Block:
         d_mixed = g.mul(d_gated, opening).set_data_type(self.dtype)
         d_gate = g.sigmoid_backward(g.mul(d_gated, mixed), gate)
 
-        prepared = [self._prepare(x, norm) for x, norm in zip((q, k), self.norms, strict=True)]
+        prepared = [self.prepare(x, norm) for x, norm in zip((q, k), self.norms, strict=True)]
         queries, keys, values, d_o = (g.transpose(x, SWAP) for x in (prepared[0][0], prepared[1][0], v, d_mixed))
         found = g.sdpa_backward(queries, keys, values, o, d_o, stats, **self._options(seq_lens))
         *d_rotated, d_v = (g.transpose(each.set_data_type(self.dtype), SWAP) for each in found)
@@ -122,7 +119,7 @@ class Block:
             "seq_len_kv": seq_lens and self._input("seq_lens", seq_lens, [self.batch], [self.batch, 1, 1, 1]),
         }
 
-    def _prepare(self, x: tensor, norm: tensor | None) -> tuple[tensor, tensor | None]:
+    def prepare(self, x: tensor, norm: tensor | None) -> tuple[tensor, tensor | None]:
         """Q or K, normalised and rotated, and its inverse RMS."""
         inverse = None
         if norm is not None:
