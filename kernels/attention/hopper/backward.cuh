@@ -50,7 +50,7 @@ struct Backward {
         for_each_step(p, shared, [&](const auto&... step) { sender.send(step...); });
       }
     } else {
-      ptx::grow_registers<(504 - kProducerRegisters) / kBackwardConsumers>();
+      ptx::grow_registers<kConsumerRegisters>();
       BackwardConsumer<Config>(params, shared, warpgroup - 1).run();
     }
   }
@@ -61,6 +61,9 @@ struct Backward {
   static constexpr int kQueries = Config::kQueries;
   /// Short steps of small heads leave the consumers registers to spare.
   static constexpr int kProducerRegisters = kQueries == 64 && Config::kFeatures == 64 ? 40 : 24;
+  static constexpr int kRegistersAtLaunch = 168;
+  static constexpr int kConsumerRegisters =
+      kRegistersAtLaunch + (kRegistersAtLaunch - kProducerRegisters) / kBackwardConsumers;
   static constexpr auto kReadOnce = ptx::CacheHint::kEvictFirst;
 
   static TREADLE_DEVICE void prefetch_maps(const BackwardLaunch& p) {

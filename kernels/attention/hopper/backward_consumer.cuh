@@ -31,7 +31,8 @@ class BackwardConsumer {
   /// dV's product runs while dS is computed, if the registers hold P in both its forms.
   static constexpr bool kStartsValuesEarly = kForKeys && kForValues && Pointwise::kIsPlain && !Part::kSplitsQueries;
 
-  /// An idle step would leave them unused, for the one after it.
+  /// A step finds the next one's dropout and mask. Intervals and score functions leave no registers for that, and an
+  /// idle step would pass on what was found for itself.
   static constexpr bool kFindsRemovalsEarly =
       (Config::kHasDropout || (kIsGiven<typename Config::Mask> && !Config::kHasIntervals && Pointwise::kIsPlain)) &&
       !Config::kHasIdleSteps;

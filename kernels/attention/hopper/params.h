@@ -97,6 +97,7 @@ struct Turn {
   TREADLE_HOST_DEVICE int packed() const { return 2 * earlier + is_last; }
 };
 
+/// The tiles of keys that list a block of queries.
 struct Meeting {
   int tiles;
   bool has_gaps;  ///< The tiles are not neighbours.
@@ -243,7 +244,7 @@ struct BackwardLaunch : BackwardProblem {
   int* first_blocks;     ///< Of each batch entry. Without it, each has room for the longest sequence.
   float* row_terms;      ///< Per entry: each row's Stats as a power of two, then each row's dO . O.
   float* d_q_sums;       ///< Per entry: the consumers' accumulators, as their threads hold them.
-  int* turns;            ///< Per entry: how many blocks of keys have been added.
+  int* turns;            ///< Per entry: how many blocks of keys have been added, and kTicketCounter.
   BlockLists lists;
   BackwardItems items;
   ListedOrder* listed_order;
