@@ -99,9 +99,8 @@ class Repack {
   static TREADLE_DEVICE Vec<float, kCount> as_floats(const Vec<From, kCount>& values) {
     if constexpr (kBits<From> == 4 && kCount == 8) {  // One at a time, they would take longer than memory does.
       using Expand = Expansion<From, BFloat16>;
-      return make_vec<kCount>([&](int i) {
-        return widen_pair(Vec<BFloat16, 2>{{Expand::pair(values.words[0], i % 4)}}, 0)[i / 4];
-      });
+      return make_vec<kCount>(
+          [&](int i) { return widen_pair(Vec<BFloat16, 2>{{Expand::pair(values.words[0], i % 4)}}, 0)[i / 4]; });
     } else {
       return cast<float>(values);
     }
