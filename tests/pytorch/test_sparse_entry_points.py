@@ -110,7 +110,7 @@ def test_dsa_indexer_chooses_its_best_keys(make, check, is_global):
         "bqhk,bqh->bqk", torch.einsum("bqhd,bkd->bqhk", q.double(), k[:, :, 0].double()).relu(), w.double()
     )
     is_hidden = torch.arange(12) >= (torch.arange(9)[:, None] + 1) // 2
-    values, best = scores.cpu().masked_fill(is_hidden, -math.inf).topk(3)
+    values, best = scores.masked_fill(is_hidden, -math.inf).topk(3)
     best, order = best.masked_fill(values.isinf(), 99).sort()
     values = values.gather(2, order).to(make.device)
     indices, *found = DSA.indexer_forward_top_k_wrapper(q, k, w, 3, ratio=2, topk_indices_global=is_global)

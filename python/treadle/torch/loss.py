@@ -38,7 +38,7 @@ def _allocate(logits: Tensor, targets: Tensor, ignore_index: int, reduction: str
         )
     require_shape("targets", targets, logits.shape[:-1])
     dtype = torch.promote_types(logits.dtype, torch.float32)
-    saved = logits.new_empty(2 * targets.numel() + (reduction == "mean"), dtype=dtype)
+    saved = logits.new_empty(2 * targets.numel() + int(reduction == "mean"), dtype=dtype)
     return saved.new_empty(targets.shape if reduction == "none" else ()), saved
 
 
