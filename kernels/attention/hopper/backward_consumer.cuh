@@ -31,11 +31,10 @@ class BackwardConsumer {
   /// dV's product runs while dS is computed, if the registers hold P in both its forms.
   static constexpr bool kStartsValuesEarly = kForKeys && kForValues && Pointwise::kIsPlain && !Part::kSplitsQueries;
 
-  /// A step finds the next one's dropout and mask. Intervals and score functions leave no registers for that, and an
-  /// idle step would pass on what was found for itself.
+  /// A step draws the next one's dropout. A mask function is slower there, and an idle step would pass on what was
+  /// found for itself.
   static constexpr bool kFindsRemovalsEarly =
-      (Config::kHasDropout || (kIsGiven<typename Config::Mask> && !Config::kHasIntervals && Pointwise::kIsPlain)) &&
-      !Config::kHasIdleSteps;
+      Config::kHasDropout && !kHasPartialBlocks<Config> && !Config::kHasIdleSteps;
 
   /// K stays in registers if there is room, which halves what K Q^T reads from shared memory.
   static constexpr bool kHasRoom = Pointwise::kIsPlain && !Config::kHasDropout && Config::kQueries == 64 &&

@@ -8,8 +8,7 @@
 //   KeyLoader, ValueLoader ContiguousKeys or PagedKeys
 //   OutputStore            VectorStore, PairStore or ElementStore
 // Where StoredK or StoredV is not K or V, one more warpgroup widens its blocks, into kWideStages stages. With
-// kHasStorer, a warp of the producer stores the results by TMA, and OutputStore only names their type. With
-// kScoresInTurn, a warpgroup's turn at the exponentials includes the score function.
+// kHasStorer, a warp of the producer stores the results by TMA, and OutputStore only names their type.
 #pragma once
 
 #include "attention/hopper/forward_consumer.cuh"

@@ -229,7 +229,6 @@ class ForwardConsumer {
                                    bool tries_once = false) {
     const Points points = points_of(tile);
     if constexpr (Config::kHasBias) own_bias().wait();
-    if constexpr (Config::kScoresInTurn) wait_turn();
     if constexpr (kHasScore) {
 #pragma unroll
       for (int patch = 0; patch < kKeys / kPatchColumns; ++patch) {
@@ -256,7 +255,7 @@ class ForwardConsumer {
       const Points here = points.at(patch);
       return weighted<Config>(params_, here, here.draw(p_.dropout, scalars_), values);
     };
-    if constexpr (!Config::kScoresInTurn) wait_turn();
+    wait_turn();
     if constexpr (kHasSoftmax)
       softmax_.add(scores_, exponent(), is_first, is_exact, probabilities_, sums_, weigh, pause());
     else

@@ -19,18 +19,6 @@ bool has_certain_row(const AttentionForward& anchor) {
          visible.keys_of({0, 1}).size() == 1;
 }
 
-/// Whether a score function wants the same unit as the softmax, and waits for no memory: a soft cap.
-bool is_like_exponentials(const Expression& score) {
-  const auto is_tanh = [](const Term& term) {
-    return term.kind == Term::Kind::kApply && term.function == Function::kTanh;
-  };
-  const auto is_tensor = [](const Operand& operand) {
-    return operand.role == Operand::Role::kLoad &&
-           operand.view.strides[kTokenAxis] + operand.view.strides[kFeatureAxis] != 0;
-  };
-  return std::ranges::any_of(score.terms, is_tanh) && std::ranges::none_of(score.operands, is_tensor);
-}
-
 class ForwardPlan {
  public:
   ForwardPlan(const ForwardFamily& family, const AttentionForward& given, Dtype type, const ForwardVariant& variant,
@@ -228,7 +216,6 @@ class ForwardPlan {
     config.constant("kStages", tiling_.stages).constant("kQueryStages", tiling_.query_stages);
     config.constant("kHeldFeatures", tiling_.held_features).constant("kBlocksPerSm", tiling_.blocks_per_sm);
     config.constant("kHasBias", tiling_.has_bias).constant("kHasSoftmax", anchor_.has_softmax);
-    config.constant("kScoresInTurn", anchor_.score && is_like_exponentials(*anchor_.score));
     config.constant("kHasIntervals", anchor_.key_intervals && !has_mask_bits())
         .constant("kHasMaskBits", has_mask_bits());
     config.constant("kHasDropout", anchor_.drop_probability.has_value());
